@@ -37,23 +37,20 @@ def plan_of(format, decoder=False):
 
 
 @pytest.mark.parametrize(
-    ("format", "decoder", "asked", "isa", "seconds", "expected"),
+    ("format", "decoder", "asked", "isa", "expected"),
     [
-        ("F16", False, "auto", "amx", 0.5, "compensated"),
-        ("F16", False, "auto", "amx", 0.95, "fp32"),
-        ("F16", True, "auto", "amx", 0.5, "fp32"),
-        ("F16", False, "auto", "avx512bf16", 0.5, "fp32"),
-        ("F8_E4M3", False, "auto", "amx", 0.5, "fp32"),
-        ("Q8_0", False, "auto", "amx", 0.5, "int8"),
-        ("F16", False, "fp32", "amx", 0.5, "fp32"),
-        ("F16", False, "compensated", "avx512bf16", 2, "compensated"),
-        ("F16", False, "compensated", "avx512", 2, "fp32"),
-        ("BF16", True, "bf16", "amx", 2, "bf16"),
+        ("F16", False, "auto", "amx", "compensated"),
+        ("F16", True, "auto", "amx", "fp32"),
+        ("F16", False, "auto", "avx512bf16", "fp32"),
+        ("F8_E4M3", False, "auto", "amx", "fp32"),
+        ("Q8_0", False, "auto", "amx", "int8"),
+        ("F16", False, "fp32", "amx", "fp32"),
+        ("F16", False, "compensated", "avx512bf16", "compensated"),
+        ("F16", False, "compensated", "avx512", "fp32"),
+        ("BF16", True, "bf16", "amx", "bf16"),
     ],
 )
-def test_the_precision_that_runs(format, decoder, asked, isa, seconds, expected, monkeypatch):
-    monkeypatch.setattr(choice, "_seconds", lambda *settings: seconds if "compensated" in settings else 1)
-    monkeypatch.setattr(choice, "_compensated_is_faster", choice._compensated_is_faster.__wrapped__)
+def test_the_precision_that_runs(format, decoder, asked, isa, expected):
     assert choice.chosen_precision(plan_of(format, decoder), asked, isa) == expected
 
 
