@@ -3,9 +3,9 @@
 import tempfile
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
-
 from adjudge.checkpoint.cache import cache_root
+from adjudge.checkpoint.sources.source import locate
+from adjudge.engine.loading import check_any_config
 from tests.support import llama_cpp
 from tests.support.decoders import random_decoder
 
@@ -52,8 +52,7 @@ def gguf_file(model: str, preset: str) -> Path:
 
 def _folder(model: str, scratch: Path) -> Path:
     if model == "smollm2":
-        files = ["*.json", "model.safetensors"]
-        return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files))
+        return locate("HuggingFaceTB/SmolLM2-135M-Instruct", None, check_any_config).folder
     architecture, *parts = SHAPES[model]
     config = {key: value for part in parts for key, value in part.items()}
     return Path(random_decoder(scratch, architecture, config=config, dtype="BF16"))

@@ -1,4 +1,7 @@
-"""A server on loopback that speaks enough of both hubs' protocols for their own libraries to download from it."""
+"""A server on loopback that speaks enough of both hubs' protocols for their own libraries to download from it.
+
+Like some mirrors of Hugging Face, it has no tree listing.
+"""
 
 import hashlib
 import json
@@ -52,11 +55,9 @@ class _Handler(BaseHTTPRequestHandler):
         return hub.failures.get(name) or hub.failures.get("file" if name else "listing")
 
     def _info(self, files, _):
-        self._send(200, {}, {"id": "mock", "sha": _commit(files), "siblings": [{"rfilename": name} for name in files]})
-
-    def _tree(self, files, _):
-        entries = [{"type": "file", "path": name, "size": len(data), "oid": _sha(data)} for name, data in files.items()]
-        self._send(200, {}, entries)
+        self._send(
+            200, {}, {"id": "mock", "sha": commit_of(files), "siblings": [{"rfilename": name} for name in files]}
+        )
 
     def _modelscope_tree(self, files, _):
         entries = [{"Path": name, "Size": len(data), "Sha256": _sha(data)} for name, data in files.items()]
@@ -65,7 +66,7 @@ class _Handler(BaseHTTPRequestHandler):
     def _file(self, files, name):
         if self.command == "GET":
             self.server.sent.append(name)
-        self._send(200, {"ETag": f'"{_sha(files[name])}"', "X-Repo-Commit": _commit(files)}, files[name])
+        self._send(200, {"ETag": f'"{_sha(files[name])}"', "X-Repo-Commit": commit_of(files)}, files[name])
 
     def _send(self, status, headers, content=b"{}"):
         body = content if isinstance(content, bytes) else json.dumps(content).encode()
@@ -82,7 +83,6 @@ class _Handler(BaseHTTPRequestHandler):
 
 _ROUTES = {
     rf"/api/models/{_REPO}(/revision/\w+)?": _Handler._info,
-    rf"/api/models/{_REPO}/tree/\w+": _Handler._tree,
     rf"/{_REPO}/resolve/\w+/(?P<name>.+)": _Handler._file,
     rf"/api/v1/models/{_REPO}/repo/files": _Handler._modelscope_tree,
     rf"/api/v1/models/{_REPO}/repo": _Handler._file,
@@ -93,5 +93,5 @@ def _sha(content):
     return hashlib.sha256(content).hexdigest()
 
 
-def _commit(files):
+def commit_of(files):
     return _sha(b"".join(files.values()))[:40]

@@ -8,7 +8,7 @@ import pytest
 
 from tests.checkpoint.helpers import INDEX, WEIGHTS, shard
 from tests.checkpoint.hub_user import User
-from tests.checkpoint.mock_hub import MockHub
+from tests.checkpoint.mock_hub import MockHub, commit_of
 
 LAYA = "convaiinnovations/laya"
 AGENT, CONFIGS = (
@@ -113,7 +113,8 @@ def test_pull_repairs_files_that_were_damaged_in_the_cache(hub, user):
 
 def test_a_download_that_failed_part_way_is_finished_by_the_next_load(hub, user):
     hub.failures[WEIGHTS] = 403, {}
-    assert user.error("load", "").startswith(f"DownloadError: {user.hub_name} refused {LAYA} (HTTP 403)")
+    line = user.error("load", "")
+    assert line.startswith(f"DownloadError: {user.hub_name} refused {LAYA};") and "HTTP 403 for " in line
     hub.failures.clear()
     assert user.run("load", "") == [ENGLISH]
     assert sorted(hub.sent) == NEEDED
@@ -128,11 +129,30 @@ def test_a_private_repository_needs_the_right_token(hub, user):
     assert found == ENGLISH and "has no model me/gone" in missing
 
 
-@pytest.mark.parametrize(("status", "fragment"), [(403, "refused"), (503, "(HTTP 503); try again later")])
+@pytest.mark.parametrize(("status", "fragment"), [(403, "refused"), (503, "try again later")])
 def test_a_hub_that_declines_is_not_reported_as_a_network_fault(hub, user, status, fragment):
     hub.failures["listing"] = status, {}
     line = user.error("load", "")
     assert line.startswith("DownloadError") and fragment in line and "network" not in line
+    assert f"HTTP {status} for " in line
+
+
+@hugging_face_only
+def test_a_listed_file_that_the_hub_lacks_is_named_with_its_request_and_status(hub, user):
+    hub.failures[WEIGHTS] = 404, {}
+    line = user.error("load", "", HF_ENDPOINT=hub.url.replace("//", "//me:secret@"))
+    assert f"lists {WEIGHTS} of {LAYA} but" in line and "has no model" not in line
+    assert line.endswith(f"(HTTP 404 for HEAD {hub.url}/{LAYA}/resolve/{commit_of(hub.repos[LAYA])}/{WEIGHTS})")
+
+
+@hugging_face_only
+def test_every_file_is_asked_for_at_the_listed_commit_which_other_tools_then_find(hub, user):
+    user.run("load", "")
+    commit = commit_of(hub.repos[LAYA])
+    asked = {path for path in hub.paths if path.startswith((f"/{LAYA}", f"/api/models/{LAYA}/"))}
+    assert asked == {f"/{LAYA}/resolve/{commit}/{name}" for name in NEEDED}
+    (reference,) = user.home.rglob("refs/main")
+    assert reference.read_text() == commit
 
 
 def test_an_unreachable_hub_names_the_endpoint_variable(user):

@@ -1,13 +1,14 @@
 """Decisions on decoders, against the `decider-ai` package and against transformers."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import adjudge
+from adjudge.checkpoint.sources.source import locate
+from adjudge.engine.loading import check_any_config
 from tests.decisions.helpers import choice, noul, score, token_rows
 from tests.models.oracles import causal_lm, shares_of, upstream_logits
 from tests.support.decoders import CHAT_TEMPLATE, TOKENS, random_decider, random_decoder
@@ -108,9 +109,7 @@ def sentencepiece_chat(folder):
 
 
 def smollm2(_):
-    from huggingface_hub import snapshot_download
-
-    return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.safetensors"]))
+    return locate("HuggingFaceTB/SmolLM2-135M-Instruct", None, check_any_config).folder
 
 
 @pytest.mark.parametrize(

@@ -3,12 +3,13 @@
 import json
 import shutil
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from adjudge.checkpoint.sources.source import locate
+from adjudge.engine.loading import check_any_config
 from tests.models.oracles import causal_lm, upstream_logits
 from tests.models.running import IDS, logits, opened, stepper
 from tests.support import llama_cpp
@@ -177,12 +178,9 @@ def test_rotations_far_into_the_context(case, name):
 
 def test_smollm2():
     import torch
-    from huggingface_hub import snapshot_download
     from transformers import AutoTokenizer
 
-    folder = Path(
-        snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"])
-    )
+    folder = locate("HuggingFaceTB/SmolLM2-135M-Instruct", None, check_any_config).folder
     messages = [{"role": "user", "content": "Explain, step by step, why the sky is blue."}]
     prompt = list(
         AutoTokenizer.from_pretrained(folder).apply_chat_template(messages, add_generation_prompt=True)["input_ids"]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from adjudge.checkpoint.config import read_config, read_file
-from adjudge.checkpoint.sources.hubs import Hub
+from adjudge.checkpoint.sources.hubs import Hub, Listing
 from adjudge.checkpoint.sources.layout import (
     DECIDER_CONFIG,
     LAYA_CONFIG,
@@ -43,19 +43,22 @@ class Wanted:
         return None
 
     def download(self, vet: Vet) -> Path:
-        present = set(self.hub.list_files(self.repo))
+        listing = self.hub.list_files(self.repo)
+        present = listing.files
         model, needed = self._select(present)
         self._require(present, needed)
         small = [name for name in needed if not name.lower().endswith((".safetensors", ".gguf"))]
         if any(PurePosixPath(name).name in (LAYA_CONFIG, TRANSFORMERS_CONFIG) for name in small):
-            folder = self._fetch([name for name in small if name.endswith("config.json")]) / model
+            folder = self._fetch(listing, [name for name in small if name.endswith("config.json")]) / model
             vet(folder)
             tile_shape(folder / TRANSFORMERS_CONFIG)
         if small:  # weights come last: a copy that has them counts as whole, so it must have the optional files by then
-            root = self._fetch(small)
+            root = self._fetch(listing, small)
             needed += _shards(root, needed)
             self._require(present, needed)
-        return self._fetch(needed) / model
+        root = self._fetch(listing, needed)
+        self.hub.mark_newest(listing)
+        return root / model
 
     def _select(self, present: Collection[str]) -> tuple[str, list[str]]:
         if self.gguf is not None or ("" in self.subfolders and only_gguf(present)):
@@ -72,11 +75,11 @@ class Wanted:
             more = f" and {len(missing) - 4} more" if len(missing) > 4 else ""
             raise CheckpointError(f"{self.repo} lacks {', '.join(missing[:4])}{more}, which adjudge needs")
 
-    def _fetch(self, files: list[str]) -> Path:
+    def _fetch(self, listing: Listing, files: list[str]) -> Path:
         """A hub's library trusts whatever its cache holds, so a damaged file has to be asked for by name."""
-        root = self.hub.download(self.repo, files)
+        root = self.hub.download(listing, files)
         damaged = [name for name in files if not _parses(root / name)]
-        return self.hub.download(self.repo, damaged, replace=True) if damaged else root
+        return self.hub.download(listing, damaged, replace=True) if damaged else root
 
 
 def no_model(where: str, subfolder: str) -> CheckpointError:

@@ -1,24 +1,41 @@
 """The model hubs. Their libraries are imported on first use, because a local folder needs neither."""
 
 import os
+import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
+from urllib.parse import urlsplit
 
 from adjudge.checkpoint.cache import cache_root
 from adjudge.errors import DownloadError, first_line
+
+_PARALLEL_FILES = 8
+
+
+@dataclass(frozen=True)
+class Listing:
+    """The files of a repository at one commit."""
+
+    repo: str
+    files: frozenset[str]
+    commit: str | None = None  # None where the hub does not say
 
 
 class Hub(Protocol):
     def cached_copies(self, repo: str) -> list[Path]:
         """Local folders that may hold the repository's files, the newest first. Touches no network."""
 
-    def list_files(self, repo: str) -> list[str]: ...
+    def list_files(self, repo: str) -> Listing: ...
 
-    def download(self, repo: str, files: list[str], replace: bool = False) -> Path:
+    def download(self, listing: Listing, files: list[str], replace: bool = False) -> Path:
         """Fetch the files, with progress on stderr, and return the local folder. `replace` distrusts the cache."""
+
+    def mark_newest(self, listing: Listing) -> None:
+        """Put the listing's copy first among the cached ones, once a model in it is whole."""
 
 
 def current_hub(revision: str | None = None) -> Hub:
@@ -32,9 +49,7 @@ class HuggingFace:
     revision: str | None
 
     def cached_copies(self, repo: str) -> list[Path]:
-        from huggingface_hub.constants import HF_HUB_CACHE
-
-        folder = Path(HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
+        folder = self._folder(repo)
         reference = folder / "refs" / (self.revision or "main")
         newest = reference.read_text().strip() if reference.is_file() else self.revision
         if self.revision:
@@ -42,42 +57,76 @@ class HuggingFace:
         # Older snapshots count too: pulling one variant at a new revision must not hide the others.
         return sorted(folder.glob("snapshots/*"), key=lambda path: (path.name != newest, -path.stat().st_mtime))
 
-    def list_files(self, repo: str) -> list[str]:
+    def list_files(self, repo: str) -> Listing:
         from huggingface_hub import constants, model_info
 
         # `list_repo_files` has no timeout, and retries a hub that is not there for over 20 seconds.
         with _explained("Hugging Face", repo, "HF_TOKEN", "HF_ENDPOINT"):
-            siblings = model_info(repo, revision=self.revision, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT).siblings
-        return [sibling.rfilename for sibling in siblings or ()]
+            info = model_info(repo, revision=self.revision, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT)
+        return Listing(repo, frozenset(sibling.rfilename for sibling in info.siblings or ()), info.sha)
 
-    def download(self, repo: str, files: list[str], replace: bool = False) -> Path:
-        from huggingface_hub import snapshot_download
+    def download(self, listing: Listing, files: list[str], replace: bool = False) -> Path:
+        """Fetch file by file, because `snapshot_download` needs a tree listing that some mirrors do not serve."""
+        from huggingface_hub import hf_hub_download
+        from huggingface_hub.utils.tqdm import tqdm
 
-        with _explained("Hugging Face", repo, "HF_TOKEN", "HF_ENDPOINT"):
-            return Path(snapshot_download(repo, revision=self.revision, allow_patterns=files, force_download=replace))
+        repo, revision = listing.repo, listing.commit or self.revision
+
+        def fetch(name: str) -> Path:
+            with _explained("Hugging Face", repo, "HF_TOKEN", "HF_ENDPOINT", name):
+                path = Path(hf_hub_download(repo, name, revision=revision, force_download=replace))
+            return path.parents[name.count("/")]
+
+        with ThreadPoolExecutor(_PARALLEL_FILES) as pool:
+            roots = set(tqdm(pool.map(fetch, files), desc=f"Fetching {repo}", total=len(files), unit="file"))
+        if len(roots) > 1:
+            raise DownloadError(f"Hugging Face sent files of {repo} from different commits; try again")
+        return roots.pop()
+
+    def mark_newest(self, listing: Listing) -> None:
+        """The library records which commit a branch is at only when it is asked for the branch."""
+        if listing.commit in (None, self.revision):
+            return
+        reference = self._folder(listing.repo) / "refs" / (self.revision or "main")
+        draft = self._folder(listing.repo) / f".ref-{uuid.uuid4().hex}"
+        with suppress(OSError):  # a read-only cache may hold the model already
+            reference.parent.mkdir(exist_ok=True)
+            draft.write_text(str(listing.commit))
+            draft.replace(reference)
+
+    @staticmethod
+    def _folder(repo: str) -> Path:
+        from huggingface_hub.constants import HF_HUB_CACHE
+
+        return Path(HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
 
 
 class ModelScope:
     def cached_copies(self, repo: str) -> list[Path]:
         return [cache_root() / "modelscope" / repo]
 
-    def list_files(self, repo: str) -> list[str]:
+    def list_files(self, repo: str) -> Listing:
         try:
             from modelscope.hub.api import HubApi
         except ImportError as error:
             raise DownloadError("ModelScope needs adjudge's extra `modelscope`; install it with that extra") from error
 
         with _explained("ModelScope", repo, "MODELSCOPE_API_TOKEN", "MODELSCOPE_ENDPOINT"):
-            return [entry["Path"] for entry in HubApi(token=self._token()).get_model_files(repo)]
+            entries = HubApi(token=self._token()).get_model_files(repo)
+        return Listing(repo, frozenset(entry["Path"] for entry in entries))
 
-    def download(self, repo: str, files: list[str], replace: bool = False) -> Path:
+    def download(self, listing: Listing, files: list[str], replace: bool = False) -> Path:
         """This library checks its cache against the hub's digests, so `replace` has nothing to add."""
         from modelscope.hub.snapshot_download import snapshot_download
 
-        (folder,) = self.cached_copies(repo)
-        with _explained("ModelScope", repo, "MODELSCOPE_API_TOKEN", "MODELSCOPE_ENDPOINT"):
-            snapshot_download(repo, allow_patterns=files, local_dir=str(folder), token=self._token())
+        (folder,) = self.cached_copies(listing.repo)
+        what = files[0] if len(files) == 1 else "a file"
+        with _explained("ModelScope", listing.repo, "MODELSCOPE_API_TOKEN", "MODELSCOPE_ENDPOINT", what):
+            snapshot_download(listing.repo, allow_patterns=files, local_dir=str(folder), token=self._token())
         return folder
+
+    def mark_newest(self, listing: Listing) -> None:
+        """There is only one copy."""
 
     @staticmethod
     def _token() -> str | None:
@@ -85,8 +134,11 @@ class ModelScope:
 
 
 @contextmanager
-def _explained(hub: str, repo: str, token_variable: str, endpoint_variable: str) -> Iterator[None]:
-    """The libraries report a refusal as a connection problem; the chain of causes tells them apart."""
+def _explained(hub: str, repo: str, token_variable: str, endpoint_variable: str, file: str = "") -> Iterator[None]:
+    """Turn a library's error into one line. `file` is what is being fetched, and is empty for the listing.
+
+    The libraries report a refusal as a connection problem; the chain of causes tells them apart.
+    """
     try:
         yield
     except Exception as error:
@@ -102,19 +154,33 @@ def _explained(hub: str, repo: str, token_variable: str, endpoint_variable: str)
             message = f"{hub} no longer has the revision of {repo} that is asked for; use a local copy of it"
         elif status == 401 and os.environ.get(token_variable) and "NotFound" not in kinds:
             message = f"{hub} did not accept the token for {repo}; correct or unset {token_variable}"
+        elif status == 404 and file:
+            message = f"{hub} lists {file} of {repo} but does not have it; try again later, or set {endpoint_variable}"
         elif status in (401, 404):
             message = f"{hub} has no model {repo}; check the name, or set {token_variable} if it is private"
         elif status == 403:
-            message = f"{hub} refused {repo} (HTTP 403); check {token_variable} and any proxy, or use a local folder"
+            message = f"{hub} refused {repo}; check {token_variable} and any proxy, or use a local folder"
         elif status is not None and (status == 429 or status >= 500):
-            message = f"{hub} did not deliver {repo} (HTTP {status}); try again later, or set {endpoint_variable}"
+            message = f"{hub} did not deliver {repo}; try again later, or set {endpoint_variable}"
         elif "Offline" in kinds:
             message = f"{repo} cannot be downloaded while HF_HUB_OFFLINE is set; unset it and run `adjudge pull {repo}`"
         elif status is None and any(word in kinds for word in ("Connect", "Timeout", "Network")):
             message = f"{hub} cannot be reached to download {repo}; check the network or {endpoint_variable}"
         else:
             message = f"downloading {repo} from {hub} failed: {first_line(error)}"
+        if status is not None:
+            message += f" (HTTP {status} for {_request(causes) or file or 'the list of files'})"
         raise DownloadError(message) from error
+
+
+def _request(causes: list[BaseException]) -> str | None:
+    """The method and address of the request that failed, without the parts that may hold a password or a signature."""
+    for cause in causes:
+        request = getattr(getattr(cause, "response", None), "request", None)
+        if request is not None:
+            url = urlsplit(str(request.url))
+            return f"{request.method} {url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
+    return None
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
