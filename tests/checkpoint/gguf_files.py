@@ -28,6 +28,30 @@ def write_gguf(path, metadata=METADATA, tensors=TENSORS, types=None, alignment=N
     return writer.format_shard_names(path)[0]
 
 
+def rewritten(source, path, metadata=(), tensors=()):
+    """A copy with other keys, and with other tensors as (array, ggml type or None). None leaves either one out."""
+    reader, metadata = gguf.GGUFReader(source), dict(metadata)
+    writer = gguf.GGUFWriter(path, reader.fields["general.architecture"].contents())
+    for key, field in reader.fields.items():
+        if not key.startswith(("GGUF.", "general.architecture")) and key not in metadata:
+            writer.add_key_value(key, field.contents(), *field.types)
+    for key, value in metadata.items():
+        if value is not None:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for name, stored in (stored_tensors(source) | dict(tensors)).items():
+        if stored is not None:
+            writer.add_tensor(name, stored[0], raw_dtype=stored[1])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def stored_tensors(path):
+    return {tensor.name: (np.array(tensor.data), tensor.tensor_type) for tensor in gguf.GGUFReader(path).tensors}
+
+
 def patch(path, after, offset, value, size=4):
     """Overwrite the number that lies `offset` bytes past the first occurrence of the bytes `after`."""
     content = bytearray(path.read_bytes())

@@ -14,7 +14,7 @@ from adjudge.conversion import convert
 from adjudge.conversion.tokens import SPLIT_PROBE
 from tests.checkpoint.adapters import ALPHA, RANK, random_adapter
 from tests.checkpoint.helpers import edit_json
-from tests.models.running import logits
+from tests.models.running import logits, opened
 from tests.support import llama_cpp
 from tests.support.decoders import ARCHITECTURES, random_decoder, write_weights
 from tests.support.recorded import requests
@@ -72,7 +72,8 @@ def test_a_multimodal_checkpoint_with_stacked_experts_gives_the_same_file(tmp_pa
 
 
 def assert_same_tensors(ours, theirs):
-    ours, theirs = (read_gguf(path).weights.tensors for path in (ours, theirs))
+    """Ours are never fused, so that older readers take them. Opening a decoder cuts the fused ones apart."""
+    ours, theirs = read_gguf(ours).weights.tensors, opened(theirs).weights.tensors
     assert ours.keys() == theirs.keys()
     for name, tensor in ours.items():
         assert (tensor.format, tensor.shape) == (theirs[name].format, theirs[name].shape), name

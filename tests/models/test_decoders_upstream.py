@@ -9,6 +9,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from adjudge.checkpoint.sources.source import locate
+from adjudge.checkpoint.weights.gguf import read_gguf
 from adjudge.engine.loading import check_any_config
 from tests.models.oracles import causal_lm, upstream_logits
 from tests.models.running import IDS, logits, opened, stepper
@@ -29,6 +30,7 @@ IN_GGUF = {name: (name, {}) for name in ARCHITECTURES} | {
     "llama3": ("llama", {"rope_scaling": LLAMA3 | {"original_max_position_embeddings": 64}}),
     "yarn": ("qwen3", {"rope_parameters": YARN | {"rope_theta": 1e6}, "tie_word_embeddings": True}),
     "yarn-tuned": ("qwen2", {"rope_scaling": YARN | {"attention_factor": 1.3, "beta_fast": 16.0, "beta_slow": 2.0}}),
+    "yarn-exact": ("llama", {"rope_scaling": YARN | {"truncate": False}}),
     "qwen3_5-mixed": ("qwen3_5", {"layer_types": MIXED, "linear_num_value_heads": 6, "tie_word_embeddings": True}),
     "deepseek-yarn": ("deepseek_v3", {"rope_scaling": YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}}),
     "deepseek-lite": ("deepseek_v3", {"q_lora_rank": None, "n_group": 1, "topk_group": 1, "norm_topk_prob": False}),
@@ -42,7 +44,7 @@ IN_FOLDER = {
         {"use_sliding_window": True, "sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]},
     ),
     "qwen3-biases": ("qwen3", {"attention_bias": True}),
-    "yarn-exact": ("llama", {"rope_scaling": YARN | {"truncate": False, "mscale": 1.0, "mscale_all_dim": 0.5}}),
+    "yarn-scales": ("llama", {"rope_scaling": YARN | {"truncate": False, "mscale": 1.0, "mscale_all_dim": 0.5}}),
     "moe-window": ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 9, "norm_topk_prob": False}),
     "moe-dense-layers": ("qwen3_moe", {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]}),
     "qwen3_5-interval": ("qwen3_5", {"full_attention_interval": 2, "attention_bias": True, "rope_scaling": YARN}),
@@ -50,6 +52,9 @@ IN_FOLDER = {
 }
 CASES = IN_GGUF | IN_FOLDER
 WITH_EXPERTS = ("qwen3_moe", "qwen3_5_moe", "deepseek_v3", "minimax_m2")
+FUSED_QKV = ("llama-biases", "qwen2", "qwen3", "qwen3_5", "qwen3_5_moe", "minimax_m2")
+# As DeepSeek-R1-0528-Qwen3-8B has it. transformers ignores the key, and vLLM multiplies YaRN's gain by it, to give 1.
+PUBLISHED_YARN = YARN | {"attn_factor": 0.8782488562869419}
 
 
 @pytest.fixture(scope="module")
@@ -69,10 +74,16 @@ def case(tmp_path_factory):
 @pytest.fixture(scope="module")
 def converted(case, tmp_path_factory):
     root = tmp_path_factory.mktemp("gguf")
-    jobs = {name: (name, "--no-mtp") if name.startswith("qwen3_5") else (name,) for name in IN_GGUF}
-    jobs["fused"] = ("qwen3_5_moe", "--no-mtp", "--fuse-gate-up-exps")
-    llama_cpp.convert_all((case(name)[0], root / f"{out}.gguf", "f32", *flags) for out, (name, *flags) in jobs.items())
+    jobs = [job(case, name, root / f"{name}.gguf") for name in IN_GGUF]
+    jobs += [job(case, name, root / f"{name}-qkv.gguf", "--fuse-qkv") for name in FUSED_QKV]
+    jobs.append(job(case, "qwen3_5_moe", root / "fused.gguf", "--fuse-gate-up-exps"))
+    jobs.append((random_decoder(root / "r1", "qwen3", rope_scaling=PUBLISHED_YARN), root / "r1.gguf", "f32"))
+    llama_cpp.convert_all(jobs)
     return root
+
+
+def job(case, name, out, *flags):
+    return case(name)[0], out, "f32", *flags, *["--no-mtp"] * name.startswith("qwen3_5")
 
 
 def assert_close(found, expected):
@@ -91,6 +102,27 @@ def test_folder(case, name, backend):
 @pytest.mark.parametrize("name", IN_GGUF)
 def test_gguf(case, converted, name, backend):
     assert_close(logits(converted / f"{name}.gguf", backend=backend), case(name)[2])
+
+
+@pytest.mark.parametrize("name", FUSED_QKV)
+def test_gguf_with_queries_keys_and_values_in_one_tensor(case, converted, name):
+    path = converted / f"{name}-qkv.gguf"
+    assert not any(tensor.endswith("attn_q.weight") for tensor in read_gguf(path).weights.tensors)
+    assert_close(logits(path, backend="cpu"), case(name)[2])
+
+
+def test_gguf_from_the_older_converter(case, converted, tmp_path):
+    older = tmp_path / "older.gguf"
+    llama_cpp.convert_all([job(case, "qwen3_5", older)], version=llama_cpp.OLDER_VERSION)
+    merged = ["blk.0.attn_qkv_gate.weight" in read_gguf(path).weights for path in (older, converted / "qwen3_5.gguf")]
+    assert merged == [False, True]
+    assert_close(logits(older), case("qwen3_5")[2])
+
+
+def test_a_factor_that_cancels_yarns_gain(converted, tmp_path):
+    intended = causal_lm(random_decoder(tmp_path, "qwen3", rope_scaling=YARN | {"attention_factor": 1.0}))
+    for source in converted / "r1", converted / "r1.gguf":
+        assert_close(logits(source), upstream_logits(intended, IDS))
 
 
 def test_gguf_with_gate_and_up_in_one_stack(case, converted):
@@ -164,7 +196,7 @@ def test_hidden_states(case):
     assert_close(logits(folder, head=False), model.model(torch.tensor([IDS])).last_hidden_state[0].numpy())
 
 
-@pytest.mark.parametrize("name", ["llama", "linear", "llama3", "yarn", "yarn-exact", "deepseek-yarn"])
+@pytest.mark.parametrize("name", ["llama", "linear", "llama3", "yarn", "yarn-scales", "deepseek-yarn"])
 def test_rotations_far_into_the_context(case, name):
     """One rounding of a frequency, times 100,000 positions, moves a cosine by up to 0.006."""
     import torch

@@ -18,6 +18,7 @@ from adjudge.models.blocks import rotations
 from adjudge.models.decoders.blocks import hidden_states, output_weight
 from adjudge.models.decoders.config import Config
 from adjudge.models.decoders.gguf_names import ROPE_DIVISORS, gguf_name
+from adjudge.models.decoders.gguf_tensors import separate_tensors
 from adjudge.models.decoders.reading import ARCHITECTURES, from_gguf, from_json, model_type
 from adjudge.models.decoders.scope import Scope
 from adjudge.plan.ops import Plan
@@ -26,7 +27,7 @@ from adjudge.plan.trace import Trace
 # What stands for `model.` in a text model, a multimodal one, and a backbone that was saved without its head.
 _PREFIXES = ("model.", "model.language_model.", "")
 # Vision, multi-token prediction, tables that older versions of transformers saved, and the scales of FP8 activations.
-_UNUSED = ("model.visual.*", "mtp.*", "*.rotary_emb.inv_freq", "*.input_scale")
+_UNUSED = ("model.visual.*", "v.*", "mm.*", "mtp.*", "*.rotary_emb.inv_freq", "*.input_scale")
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,5 +128,5 @@ def open_decoder(location: Location) -> Decoder:
         gguf = read_gguf(location.file)
         config = from_gguf(gguf)
         decides = f"{config.gguf_architecture}.decision.type" in gguf.metadata
-        return Decoder(config, gguf.weights, gguf=True, readout=("cls.output.*",) * decides)
+        return Decoder(config, separate_tensors(gguf.weights, config), gguf=True, readout=("cls.output.*",) * decides)
     return Decoder(from_json(location.folder / TRANSFORMERS_CONFIG), open_weights(location.folder), gguf=False)

@@ -96,6 +96,11 @@ class Config(msgspec.Struct, kw_only=True):
     def adapt_gguf(cls, settings: dict[str, Any]) -> None:
         """Rewrite what GGUF metadata states in other terms than transformers' config."""
 
+    def fused_in_gguf(self, layer: int) -> dict[str, dict[str, int]]:
+        """The tensors that a GGUF may hold in place of several, each with its parts and their numbers of rows."""
+        keys = self.key_heads * self.head_size
+        return {"attn_qkv": {"attn_q": self.num_attention_heads * self.head_size, "attn_k": keys, "attn_v": keys}}
+
     def mixer(self, scope: Scope, x: Value, layer: int) -> Value:
         """The half of a layer in which tokens meet. It returns `scope.needed_rows`."""
         raise NotImplementedError

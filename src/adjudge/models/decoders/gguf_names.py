@@ -83,6 +83,7 @@ SETTINGS = {
     "ssm.group_count": "linear_num_key_heads",
     "ssm.time_step_rank": "linear_num_value_heads",
     "ssm.inner_size": "linear_inner_size",  # value heads times their size
+    "ssm.v_head_reordered": "v_head_reordered",  # Ollama's
     "leading_dense_block_count": "first_k_dense_replace",
     "expert_count": "num_experts",
     "expert_used_count": "num_experts_per_tok",
@@ -92,6 +93,7 @@ SETTINGS = {
     "expert_group_count": "n_group",
     "expert_group_used_count": "topk_group",
     "expert_weights_norm": "norm_topk_prob",
+    "norm_top_k_prob": "norm_topk_prob",  # Ollama's
     "expert_weights_scale": "routed_scaling_factor",
     "expert_gating_func": "scoring_func",  # a key of GATING_FUNCTIONS
 }
@@ -104,7 +106,8 @@ ROPE_SETTINGS = {
     "rope.scaling.original_context_length": "original_max_position_embeddings",
     "rope.scaling.finetuned": "finetuned",
     "rope.scaling.attn_factor": "attn_factor",
-    "rope.scaling.yarn_attn_factor": "attention_factor",
+    "rope.scaling.yarn_attn_factor": "attention_factor",  # or attn_factor: converters write either one here
+    "rope.scaling.yarn_truncate": "truncate",
     "rope.scaling.yarn_ext_factor": "extrapolation_factor",
     "rope.scaling.yarn_beta_fast": "beta_fast",
     "rope.scaling.yarn_beta_slow": "beta_slow",

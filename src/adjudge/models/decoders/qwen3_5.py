@@ -30,6 +30,7 @@ class _Hybrid(Config, kw_only=True):
     linear_value_head_dim: HeadSize = 128
     linear_num_key_heads: Size = 16
     linear_num_value_heads: Size = 32
+    v_head_reordered: bool = True  # of a GGUF: whether key heads repeat in turn, and not each in a run
 
     def __post_init__(self) -> None:
         if not self.rotary_dim:
@@ -53,6 +54,25 @@ class _Hybrid(Config, kw_only=True):
         if "recurrent_layers" in settings:
             flags = msgspec.convert(settings.pop("recurrent_layers"), list[bool])[: settings["num_hidden_layers"]]
             settings["layer_types"] = ["linear_attention" if flag else "full_attention" for flag in flags]
+        if isinstance(settings.get("num_key_value_heads"), list):  # Ollama's: each layer's, and 0 in a recurrent one
+            counts = msgspec.convert(settings["num_key_value_heads"], list[int])[: settings["num_hidden_layers"]]
+            if len(set(counts) - {0}) != 1:
+                raise ValueError("num_key_value_heads is not the same in all attention layers")
+            settings["num_key_value_heads"] = max(counts)
+            if 0 in counts:
+                settings["layer_types"] = ["full_attention" if count else "linear_attention" for count in counts]
+
+    def fused_in_gguf(self, layer: int) -> dict[str, dict[str, int]]:
+        if not self.is_recurrent(layer):
+            fused = super().fused_in_gguf(layer)
+            fused["attn_qkv"]["attn_q"] *= 2  # with the gates
+            return fused
+        heads = self.linear_num_value_heads
+        keys, values = self.linear_num_key_heads * self.linear_key_head_dim, heads * self.linear_value_head_dim
+        return {
+            "attn_qkv_gate": {"attn_qkv": 2 * keys + values, "attn_gate": values},
+            "ssm_beta_alpha": {"ssm_beta": heads, "ssm_alpha": heads},
+        }
 
     def mixer(self, scope: Scope, x: Value, layer: int) -> Value:
         if self.is_recurrent(layer):
@@ -84,8 +104,8 @@ class _Hybrid(Config, kw_only=True):
         rate = scope.take("A_log", heads)
         if not scope.gguf:
             rate = Tensor(rate.name, "F32", -np.exp(np.minimum(rate.to_float32(), 80)))  # finite in float32
-        # The converter orders value heads so that key heads repeat in turn, and not each in a run.
-        mixed = trace.gated_delta(joined, a, b, rate, scope.take("dt_bias", heads), key_heads, key_size, scope.gguf)
+        tiled = scope.gguf and self.v_head_reordered
+        mixed = trace.gated_delta(joined, a, b, rate, scope.take("dt_bias", heads), key_heads, key_size, tiled)
         weight = scope.take("norm.weight", self.linear_value_head_dim)  # the one norm that adds no 1
         normed = trace.norm(scope.needed_rows(mixed), weight, None, self.rms_norm_eps, centered=False)
         return linear(scope / "out_proj", trace.mul(normed, scope.needed_rows(gate)), x.width, bias=False)
@@ -114,6 +134,7 @@ class Qwen35Moe(_Hybrid, kw_only=True):
     def adapt_gguf(cls, settings: dict[str, Any]) -> None:
         super().adapt_gguf(settings)
         settings.pop("intermediate_size", None)  # no layer is dense
+        settings.pop("norm_topk_prob", None)  # transformers normalises whatever a config says
 
     def mlp(self, scope: Scope, x: Value, layer: int) -> Value:
         trace, scope = scope.trace, scope / "mlp"

@@ -25,6 +25,8 @@ _GGUF_ARCHITECTURES = {config.gguf_architecture: config for config in _ALL if co
 
 # Keys that say what to do with a model's output, and nothing about how to compute it.
 _READOUT_KEYS = ("decision.", "pooling_type", "embedding_length_out")
+# Ollama keeps the vision tower in the model's file, and puts the architecture's name before other tools' keys.
+_OLLAMA_KEYS = ("vision.", "vision_", "image_token_id", "mrope_sections", "rope.mrope_", "split.", "quantize.")
 
 
 def model_type(settings: Mapping[str, Any]) -> str:
@@ -77,7 +79,10 @@ def _settings(gguf: Gguf, prefix: str) -> dict[str, Any]:
     if (embeddings := gguf.weights.tensors.get("token_embd.weight")) and embeddings.shape:
         settings["vocab_size"] = embeddings.shape[0]
     for key in gguf.metadata:
-        if not key.startswith(prefix) or (name := key.removeprefix(prefix)).startswith(_READOUT_KEYS):
+        if key.startswith("prism.hadamard."):
+            raise ValueError("its weights need a Hadamard rotation (prism.hadamard); use another file of the model")
+        name = key.removeprefix(prefix)
+        if name == key or name.startswith(_READOUT_KEYS + _OLLAMA_KEYS):
             continue
         if name in ROPE_SETTINGS:
             rope[ROPE_SETTINGS[name]] = _plain(key, gguf.metadata[key])
@@ -92,6 +97,11 @@ def _settings(gguf: Gguf, prefix: str) -> dict[str, Any]:
         settings["scoring_func"] = GATING_FUNCTIONS.get(counts.scoring_func, str(counts.scoring_func))
     if settings.get("sliding_window") == 0:
         del settings["sliding_window"]
+    _adapt_rope(rope)
+    return settings
+
+
+def _adapt_rope(rope: dict[str, Any]) -> None:
     if rope.get("factor") == 0:
         del rope["factor"]
     rope.setdefault("rope_type", "linear" if "factor" in rope else "none")
@@ -99,7 +109,11 @@ def _settings(gguf: Gguf, prefix: str) -> dict[str, Any]:
         rope["rope_type"] = "default"
     if isinstance(rope.get("mscale_all_dim"), float):
         rope["mscale_all_dim"] *= 10
-    return settings
+    # One key holds transformers' attention_factor, which is YaRN's gain, or attn_factor, which multiplies it. YaRN's
+    # gain is at least 1, so a smaller value is the latter: DeepSeek-R1-0528-Qwen3's 0.878 is there to make it 1.
+    stated = rope.get("attention_factor")
+    if isinstance(stated, float) and stated < 1 and "attn_factor" not in rope:
+        rope["attn_factor"] = rope.pop("attention_factor")
 
 
 class _Counts(msgspec.Struct):
