@@ -109,6 +109,19 @@ def test_a_gguf_says_what_is_added_what_ends_a_reply_and_which_templates_it_has(
     assert plain.encode("a", add_special=True) == plain.encode("a") and plain.template.is_fallback
 
 
+def test_ollamas_end_tokens_and_padding(folder):
+    types = [*metadata_of(folder)["token_type"][:TOKENS], 4, 4]
+    vocabulary = as_gguf(folder, token_type=types, eos_token_ids=[5, 6, 99999])
+    assert vocabulary.end_ids == {0, 2, 5, 6}
+    assert vocabulary.token_bytes(TOKENS) == b"" and max(vocabulary.encode("[PAD1]")) < TOKENS
+
+
+@pytest.mark.parametrize(("pre", "stated"), [("gpt-2", True), ("qwen2", False)])
+def test_a_gguf_may_say_whether_accents_are_composed(folder, pre, stated):
+    vocabulary = as_gguf(folder, pre=pre, **{"normalizer.nfc": stated})
+    assert (vocabulary.encode("e\u0301") == vocabulary.encode("\u00e9")) is stated
+
+
 @pytest.mark.parametrize(
     ("changes", "fragment"),
     [

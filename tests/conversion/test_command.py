@@ -68,7 +68,7 @@ def test_a_run_that_breaks_off_leaves_the_old_file_and_nothing_else(folder, out,
     ("step", "wrong", "fragment"),
     [
         ("gguf_settings", {"qwen3.rope.freq_base": 10.0}, "too much for Q8_0"),
-        ("gguf_vocabulary", {"tokenizer.ggml.pre": "gpt-2"}, "other tokens"),
+        ("gguf_vocabulary", {"tokenizer.ggml.normalizer.nfc": False}, "other tokens"),
     ],
 )
 def test_the_check_catches_a_wrong_conversion(folder, out, monkeypatch, step, wrong, fragment):

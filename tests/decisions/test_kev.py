@@ -1,5 +1,6 @@
 """Kev against its published formulas, and what is said about its files when they are wrong."""
 
+import json
 import os
 import re
 
@@ -9,12 +10,17 @@ import pytest
 
 import adjudge
 from adjudge import CheckpointError, RequestError
+from adjudge.checkpoint.cache import cache_root
+from adjudge.checkpoint.weights.gguf import read_gguf
 from adjudge.conversion import convert
 from tests.checkpoint.adapters import ALPHA, RANK, write_archive
+from tests.checkpoint.gguf_files import rewritten
+from tests.checkpoint.helpers import edit_json
 from tests.decisions.helpers import choice, noul, score, token_rows
 from tests.decisions.kevs import TEMPERATURE, kev_adapter, random_head, random_kev, write_head
 from tests.models.oracles import causal_lm, shares_of
-from tests.support.decoders import random_decoder
+from tests.support import llama_cpp
+from tests.support.decoders import HINDI, random_decoder, write_hindi_tokenizer
 
 STATE = {
     "from": "Zoë <|box_end|>",
@@ -43,8 +49,13 @@ ASKED = {
 QUESTIONS = {name: question for name, (question, _, _) in ASKED.items()}
 
 
+@pytest.fixture
+def real_cache():
+    return cache_root().parent
+
+
 @pytest.fixture(autouse=True)
-def own_cache(monkeypatch, tmp_path):
+def own_cache(real_cache, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
 
 
@@ -93,26 +104,12 @@ def test_the_published_formulas(tmp_path, dtype):
 def llama_cpp_layout(folder, path, family="kev"):
     """As llama.cpp's converter writes Kev: the head is one classifier, and each type has a temperature."""
     convert(folder, own := path.with_name("own.gguf"), "F16", check=False)
-    head, source = random_head(), gguf.GGUFReader(own)
-    writer = gguf.GGUFWriter(path, "qwen35")
-    for key, field in source.fields.items():
-        if not key.startswith(("GGUF.", "adjudge.decision.", "general.architecture")):
-            writer.add_key_value(
-                key, field.contents(), field.types[0], field.types[-1] if len(field.types) > 1 else None
-            )
-    writer.add_string("qwen35.decision.type", family)
-    writer.add_uint32("qwen35.embedding_length_out", 48)
-    for kind in "choice", "score", "noul":
-        writer.add_float32(f"qwen35.decision.temperature.{kind}", TEMPERATURE)
-    for tensor in source.tensors:
-        writer.add_tensor(tensor.name, np.array(tensor.data))
-    for part in "weight", "bias":
-        writer.add_tensor(f"cls.output.{part}", np.concatenate([head[f"q.{part}"], head[f"k.{part}"]]))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
+    head = random_head()
+    metadata = {key: None for key in read_gguf(own).metadata if key.startswith("adjudge.decision.")}
+    metadata |= {"qwen35.decision.type": family, "qwen35.embedding_length_out": 48}
+    metadata |= {f"qwen35.decision.temperature.{kind}": TEMPERATURE for kind in ("choice", "score", "noul")}
+    tensors = {f"cls.output.{p}": (np.concatenate([head[f"q.{p}"], head[f"k.{p}"]]), None) for p in ("weight", "bias")}
+    return rewritten(own, path, metadata, tensors)
 
 
 def test_both_kinds_of_gguf(tmp_path):
@@ -120,8 +117,44 @@ def test_both_kinds_of_gguf(tmp_path):
     found = []
     for source in folder, llama_cpp_layout(folder, tmp_path / "theirs.gguf"), tmp_path / "own.gguf":
         with adjudge.load(source, device="cpu", decimals=12) as model:
-            found.append(np.concatenate([*map(shares_of, model.decide(STATE, QUESTIONS).answers.values())]))
+            found.append(all_shares(model, STATE))
     np.testing.assert_allclose(found[1:], [found[0]] * 2, rtol=0, atol=1e-4)
+
+
+@pytest.mark.full
+def test_llama_cpps_converter_on_an_adapter(tmp_path, monkeypatch, real_cache):
+    """It merges projections, and takes the base's tokenizer, which splits Hindi otherwise than the adapter's."""
+    import torch
+
+    snapshot = tmp_path / "hub/models--owner--base/snapshots" / ("0" * 40)
+    base, folder = random_decoder(snapshot, "qwen3_5"), tmp_path / "kev"
+    kev_adapter(folder, base)
+    write_hindi_tokenizer(base, "qwen35")
+    write_hindi_tokenizer(folder, "qwen2")
+    head = {name: torch.tensor(values) for name, values in random_head().items()}
+    torch.save({"head": head, "head_dim": 24, "temperature": TEMPERATURE}, folder / "head.pt")
+    (folder / "training_config.json").write_text(json.dumps({"args": {"head_dim": 24}, "base_revision": "0" * 40}))
+    state = STATE | {"text": HINDI}
+    with adjudge.load(folder, device="cpu", precision="fp32", decimals=12) as model:
+        rows, expected = token_rows(model, state, QUESTIONS), all_shares(model, state)
+
+    edit_json(folder / "adapter_config.json", base_model_name_or_path="owner/base")
+    with monkeypatch.context() as converter:
+        converter.setenv("XDG_CACHE_HOME", str(real_cache))
+        converter.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+        converter.setenv("HF_HUB_OFFLINE", "1")
+        llama_cpp.convert_all([(folder, tmp_path / f"{kind}.gguf", kind) for kind in ("f32", "q8_0")], split="qwen35")
+    for kind, tolerance in ("f32", 1e-4), ("q8_0", 0.1):
+        assert "blk.0.ssm_beta_alpha.weight" in read_gguf(tmp_path / f"{kind}.gguf").weights
+        with adjudge.load(tmp_path / f"{kind}.gguf", device="cpu", precision="fp32", decimals=12) as model:
+            assert token_rows(model, state, QUESTIONS) == rows
+            np.testing.assert_allclose(all_shares(model, state), expected, rtol=0, atol=tolerance)
+            with pytest.raises(RequestError, match="cannot generate"):
+                model.generate("Hello")
+
+
+def all_shares(model, state):
+    return np.concatenate([*map(shares_of, model.decide(state, QUESTIONS).answers.values())])
 
 
 def test_a_gguf_of_another_family_or_version(tmp_path):

@@ -24,10 +24,12 @@ CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 FP8_TILE = 32
+HINDI = "नमस्ते, मेरा पैसा वापस कीजिए"
 
 _QWEN2_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_QWEN35_PATTERN = _QWEN2_PATTERN.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
 _COMMON = {
     "vocab_size": TOKENS + 32,
     "hidden_size": 64,
@@ -116,6 +118,14 @@ def write_tokenizer(folder, template=CHAT_TEMPLATE, labels=False):
     )
 
 
+def write_hindi_tokenizer(folder, split):
+    """Its tokens join letters to their marks. `split` is qwen35, which reaches those tokens, or qwen2, which cannot."""
+    content = json.loads(_tokenizer(True, hindi=True))
+    if split == "qwen2":
+        content["pre_tokenizer"]["pretokenizers"][0]["pattern"]["Regex"] = _QWEN2_PATTERN
+    (folder / "tokenizer.json").write_text(json.dumps(content))
+
+
 def write_weights(folder, tensors, shards=1):
     """`tensors` maps names to (format, array). The safetensors library cannot write BF16 or FP8 from NumPy."""
     files = (
@@ -139,11 +149,11 @@ def write_weights(folder, tensors, shards=1):
 
 
 @cache
-def _tokenizer(labels):
-    """Byte-level BPE that splits text as Qwen2's does."""
+def _tokenizer(labels, hindi=False):
+    """Byte-level BPE that splits text as Qwen2's does, or with `hindi` as Qwen3.5's."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.normalizer = normalizers.NFC()
-    split = pre_tokenizers.Split(Regex(_QWEN2_PATTERN), "isolated")
+    split = pre_tokenizers.Split(Regex(_QWEN35_PATTERN if hindi else _QWEN2_PATTERN), "isolated")
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(False, use_regex=False)])
     tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
@@ -154,7 +164,7 @@ def _tokenizer(labels):
     )
     pairs = "\n".join([*map("".join, product(ascii_uppercase, repeat=2))][1:480:2])
     texts = [json.dumps(body) for body in requests("tickets-250")]
-    tokenizer.train_from_iterator(texts + [pairs] * 100 * labels, trainer)
+    tokenizer.train_from_iterator(texts + [pairs] * 100 * labels + [HINDI] * 500 * hindi, trainer)
     tokenizer.add_tokens(PLAIN_ADDED_TOKENS)
     assert tokenizer.get_vocab_size() == TOKENS
     return tokenizer.to_str()

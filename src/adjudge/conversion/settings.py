@@ -49,6 +49,7 @@ def _own(config: Config) -> dict[str, Any]:
             return {
                 "linear_inner_size": config.linear_num_value_heads * config.linear_value_head_dim,
                 "recurrent_layers": [config.is_recurrent(layer) for layer in range(config.num_hidden_layers)],
+                "v_head_reordered": None,  # they are, and only Ollama says so
                 "mrope_section": [*(config.rope.mrope_section or _IMAGE_AXES), 0, 0, 0][:4],
             }
         case DeepseekV3():

@@ -1,6 +1,7 @@
 """A vocabulary as GGUF metadata."""
 
 import json
+import logging
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -8,7 +9,7 @@ from tokenizers import Tokenizer
 from adjudge.checkpoint.text.gguf_tokenizer import ROLE_KEYS, TEMPLATE_KEYS, TokenType, word_cutter
 from adjudge.checkpoint.text.splits import SPLITS
 from adjudge.checkpoint.text.vocabulary import BYTE_TOKEN, END_TOKENS, Vocabulary
-from adjudge.errors import CheckpointError
+from adjudge.errors import CheckpointError, RequestError
 
 # Every way of splitting that adjudge knows cuts this text in its own places.
 SPLIT_PROBE = "It's HelloWorld'S 1234567   89.5% done!\n\n  ok/\n/x ;\r\n\t"
@@ -33,6 +34,11 @@ def gguf_vocabulary(vocabulary: Vocabulary, rows: int) -> dict[str, Any]:
         types[added["id"]] = TokenType.UNKNOWN if added["content"] == model["unk_token"] else kind
     own = _sentencepiece(vocabulary, model, tokens) if model["byte_fallback"] else _byte_level(vocabulary, content)
     own |= {"tokens": tokens, "token_type": list(map(int, types))} | _roles(vocabulary, tokens)
+    if own["add_bos_token"] and _template_omits(vocabulary, own["bos_token_id"]):
+        logging.getLogger("adjudge").warning(
+            "the chat template writes no BOS and the tokenizer adds one, so chats and decisions start with one in the "
+            "GGUF, as in llama-server, and with none in its source"
+        )
     templates = {TEMPLATE_KEYS[name]: source for name, source in vocabulary.template.sources.items()}
     return {f"tokenizer.ggml.{key}": value for key, value in own.items()} | templates
 
@@ -47,7 +53,8 @@ def _byte_level(vocabulary: Vocabulary, content: dict[str, Any]) -> dict[str, An
     if not fitting:
         raise _unusable(vocabulary, "splits text in a way that adjudge has no GGUF name for")
     name = min(fitting, key=lambda n: (SPLITS[n].nfc != composes, SPLITS[n].whole_words != model["ignore_merges"]))
-    return {"model": "gpt2", "pre": name, "merges": [" ".join(pair) for pair in model["merges"]]}
+    merges = [" ".join(pair) for pair in model["merges"]]
+    return {"model": "gpt2", "pre": name, "merges": merges, "normalizer.nfc": composes}
 
 
 def _sentencepiece(vocabulary: Vocabulary, model: dict[str, Any], tokens: list[str]) -> dict[str, Any]:
@@ -70,6 +77,14 @@ def _roles(vocabulary: Vocabulary, tokens: list[str]) -> dict[str, Any]:
     # Readers know the usual end tokens by their text.
     ids |= zip(("eot", "eom"), (e for e in ends if e != ids["eos"] and tokens[e] not in END_TOKENS), strict=False)
     return {f"{role}_token_id": token for role, token in ids.items() if token is not None} | adds
+
+
+def _template_omits(vocabulary: Vocabulary, bos: int) -> bool:
+    try:
+        prompt = vocabulary.template.render([{"role": "user", "content": "Hello"}])
+    except RequestError:
+        return False
+    return vocabulary.encode(prompt)[:1] != (bos,)
 
 
 def _unusable(vocabulary: Vocabulary, problem: str) -> CheckpointError:

@@ -1,5 +1,6 @@
 """Building a tokenizer from a GGUF's metadata."""
 
+import re
 from enum import IntEnum
 from typing import Any
 
@@ -18,6 +19,7 @@ TEMPLATE_KEYS = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.ch
 
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 _LONGEST_PIECE = 256  # finding a piece's merges takes time in the square of its length
+_PADDING = re.compile(r"\[PAD\d+\]")
 
 
 class TokenType(IntEnum):
@@ -31,8 +33,31 @@ def role_id(gguf: Gguf, role: str) -> int | None:
     return token if isinstance(token, int) and 0 <= token < len(_strings(gguf, "tokens")) else None
 
 
-def token_types(gguf: Gguf) -> Any:
-    return _numbers(gguf, "token_type", TokenType.NORMAL)
+def end_ids(gguf: Gguf) -> list[int | None]:
+    """The tokens that end a reply, beside `eos`. Ollama lists them in a key of its own."""
+    listed = gguf.metadata.get("tokenizer.ggml.eos_token_ids")
+    known = range(len(_strings(gguf, "tokens")))
+    ends = [token for token in listed if type(token) is int and token in known] if isinstance(listed, list) else []
+    return [role_id(gguf, "eot"), role_id(gguf, "eom"), *ends]
+
+
+def added_bos_id(gguf: Gguf) -> int | None:
+    """The BOS that the file asks for before every prompt."""
+    usual = _text(gguf, "model") == "llama" or SPLITS.get(_text(gguf, "pre") or "", Split(())).adds_bos
+    return role_id(gguf, "bos") if _switch(gguf, "add_bos_token", usual) else None
+
+
+def token_types(gguf: Gguf, tokens: list[str]) -> Any:
+    """Ollama marks the rows that only pad the embedding table as user-defined tokens. Here they are unused."""
+    types = _numbers(gguf, "token_type", TokenType.NORMAL).copy()
+    for index in np.flatnonzero(types == TokenType.USER_DEFINED):
+        if _PADDING.fullmatch(tokens[index]):
+            types[index] = TokenType.UNUSED
+    return types
+
+
+def read_tokens(gguf: Gguf) -> list[str]:
+    return list(_strings(gguf, "tokens"))
 
 
 def build_tokenizer(gguf: Gguf) -> Tokenizer:
@@ -41,7 +66,8 @@ def build_tokenizer(gguf: Gguf) -> Tokenizer:
         raise CheckpointError(
             f"{gguf.path} has a tokenizer of the kind {quote(kind)}; adjudge reads byte-level BPE and SentencePiece"
         )
-    tokens, types = list(_strings(gguf, "tokens")), token_types(gguf)
+    tokens = read_tokens(gguf)
+    types = token_types(gguf, tokens)
     ids = {token: index for index, token in enumerate(tokens)}
     if len(ids) < len(tokens):
         raise damaged(
@@ -53,12 +79,16 @@ def build_tokenizer(gguf: Gguf) -> Tokenizer:
     tokenizer.add_tokens(
         [AddedToken(tokens[i], special=bool(types[i] != TokenType.USER_DEFINED), normalized=False) for i in added]
     )
-    frame = {"bos": split is None or split.adds_bos, "eos": False}
-    marks = {role: role_id(gguf, role) for role, usual in frame.items() if _switch(gguf, f"add_{role}_token", usual)}
+    marks = {"bos": added_bos_id(gguf), "eos": role_id(gguf, "eos") if _switch(gguf, "add_eos_token", False) else None}
     special = [{"id": role, "ids": [at], "tokens": [tokens[at]]} for role, at in marks.items() if at is not None]
     single = [piece for piece in ("bos", "$A", "eos") if piece == "$A" or marks.get(piece) is not None]
     tokenizer.post_processor = processors.TemplateProcessing(single, special_tokens=special)
     return tokenizer
+
+
+def decision_type(gguf: Gguf) -> str:
+    """The family that llama.cpp's converter names in a decision model. Empty in any other."""
+    return str(gguf.metadata.get(f"{gguf.metadata.get('general.architecture')}.decision.type", ""))
 
 
 def word_cutter(split: Split) -> pre_tokenizers.PreTokenizer:
@@ -74,6 +104,8 @@ def _split(gguf: Gguf) -> Split:
             f"{gguf.path} {named} (tokenizer.ggml.pre), so adjudge cannot build its tokenizer; "
             "use the model's safetensors checkpoint"
         )
+    if name == "qwen35" and decision_type(gguf) == "kev":
+        name = "qwen2"  # the converter takes the base's tokenizer, and Kev was trained on Qwen2's split of its tokens
     return SPLITS[name]
 
 
@@ -85,7 +117,7 @@ def _byte_level(gguf: Gguf, ids: dict[str, int], split: Split) -> Tokenizer:
             raise damaged(gguf.path, f"its merge {quote(merge)} is not one of two tokens into a third")
         merges.append((tokens[ids[left]], tokens[ids[right]]))  # shares the strings, which halves the memory
     tokenizer = _bpe(gguf, ids, merges, ignore_merges=split.whole_words)
-    if split.nfc:
+    if _switch(gguf, "normalizer.nfc", split.nfc):
         tokenizer.normalizer = normalizers.NFC()
     tokenizer.pre_tokenizer = word_cutter(split)
     tokenizer.decoder = decoders.ByteLevel()

@@ -13,7 +13,7 @@ GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s
 @dataclass(frozen=True)
 class Split:
     patterns: tuple[str, ...]  # applied in turn; each match becomes a piece of its own
-    nfc: bool = False
+    nfc: bool = False  # where the file does not say
     whole_words: bool = False  # a word that is a token is taken without merging
     adds_bos: bool = False  # where the file does not say
 

@@ -1,6 +1,7 @@
 """A decoder's tokens: text to ids, ids to bytes, the tokens that end a reply, and the chat template."""
 
 import ctypes
+import logging
 import re
 import sys
 from collections.abc import Iterable, Mapping
@@ -20,7 +21,11 @@ from adjudge.checkpoint.text.gguf_tokenizer import (
     SPACE,
     TEMPLATE_KEYS,
     TokenType,
+    added_bos_id,
     build_tokenizer,
+    decision_type,
+    end_ids,
+    read_tokens,
     role_id,
     token_types,
 )
@@ -45,12 +50,14 @@ class Vocabulary:
         path: Path,
         tokenizer: tokenizers.Tokenizer,
         roles: Mapping[str, str],
-        end_ids: Iterable[int | None],
+        ends: Iterable[int | None],
         templates: Mapping[str, str],
         unused: Iterable[int] = (),
+        required_bos: int | None = None,
     ) -> None:
         """`roles` maps names such as `bos_token` to texts. `unused` are the ids that only pad the embedding table."""
         self.path = path
+        self._required_bos = required_bos
         self.template = ChatTemplate(templates, roles)
         self._tokenizer = tokenizer
         self._byte_level = tokenizer.decoder is not None and b"ByteLevel" in tokenizer.decoder.__getstate__()
@@ -61,7 +68,7 @@ class Vocabulary:
         self.bos_id = self.token_id(roles.get("bos_token", ""))
         self.eos_id = self.token_id(roles.get("eos_token", ""))
         usual = self._special.intersection(map(self.token_id, END_TOKENS))
-        self.end_ids = frozenset(token for token in (*end_ids, *usual, self.eos_id) if token is not None)
+        self.end_ids = frozenset(token for token in (*ends, *usual, self.eos_id) if token is not None)
 
     def encode(self, text: str, add_special: bool = False) -> Ids:
         """The text of a special token becomes that token. `add_special` adds what the tokenizer adds, such as BOS."""
@@ -72,6 +79,16 @@ class Vocabulary:
                 f"the text has a lone surrogate at character {error.start}; send valid Unicode"
             ) from None
         return encode_text(self._tokenizer, self.path, text, add_special)
+
+    def with_bos(self, ids: Ids) -> Ids:
+        """A prompt's ids, with BOS first if the model requires one and its chat template wrote none.
+
+        llama-server adds the BOS that a GGUF asks for, so exporters strip it from the template. In a folder the
+        template alone decides, as in transformers.
+        """
+        if self._required_bos is None or ids[:1] == (self._required_bos,):
+            return ids
+        return (self._required_bos, *ids)
 
     def token_bytes(self, token: int) -> bytes:
         """What a token adds to a text. Nothing, for a row that only pads the model's table."""
@@ -101,20 +118,38 @@ class Vocabulary:
 
 
 def open_vocabulary(location: Location) -> Vocabulary:
-    vocabulary = _from_folder(location.folder) if location.file is None else _from_gguf(read_gguf(location.file))
+    folder = location.folder
+    vocabulary = _from_folder(folder) if location.file is None else _from_gguf(read_gguf(location.file), folder)
     # Building a large tokenizer frees more than it keeps, and glibc would hold on to all of it.
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
     return vocabulary
 
 
-def _from_gguf(gguf: Gguf) -> Vocabulary:
-    tokenizer = build_tokenizer(gguf)
+def _from_gguf(gguf: Gguf, folder: Path) -> Vocabulary:
+    trained = _trained_tokenizer(gguf, folder)
+    tokenizer, tokens = trained or build_tokenizer(gguf), read_tokens(gguf)
     ids = {role: role_id(gguf, key) for role, key in ROLE_KEYS.items()}
-    roles = {role: str(tokenizer.id_to_token(token)) for role, token in ids.items() if token is not None}
+    roles = {role: tokens[token] for role, token in ids.items() if token is not None}
     templates = {name: text for name, key in TEMPLATE_KEYS.items() if isinstance(text := gguf.metadata.get(key), str)}
-    unused = np.flatnonzero(token_types(gguf) == TokenType.UNUSED).tolist()
-    return Vocabulary(gguf.path, tokenizer, roles, [role_id(gguf, "eot"), role_id(gguf, "eom")], templates, unused)
+    if trained:
+        templates = _templates(folder, _optional(folder / layout.TOKENIZER_CONFIG, _TokenizerConfig)) or templates
+    unused = np.flatnonzero(token_types(gguf, tokens) == TokenType.UNUSED).tolist()
+    return Vocabulary(gguf.path, tokenizer, roles, end_ids(gguf), templates, unused, added_bos_id(gguf))
+
+
+def _trained_tokenizer(gguf: Gguf, folder: Path) -> tokenizers.Tokenizer | None:
+    """The tokenizer.json beside a decision model, which may split text otherwise than the name in its GGUF says."""
+    path = folder / layout.TOKENIZER
+    if not path.exists() or not (decision_type(gguf) or (folder / layout.DECIDER_CONFIG).exists()):
+        return None
+    tokenizer, tokens = _folder_tokenizer(folder), read_tokens(gguf)
+    ids = tokenizer.get_vocab()
+    # The converter writes plain spaces in added tokens.
+    if all(index < len(tokens) and tokens[index] in (text, text.replace(SPACE, " ")) for text, index in ids.items()):
+        return tokenizer
+    logging.getLogger("adjudge").warning("%s is not used, since its tokens are not those of %s", path, gguf.path.name)
+    return None
 
 
 class _Token(msgspec.Struct):
@@ -149,23 +184,32 @@ class _Ends(msgspec.Struct):
 
 
 def _from_folder(folder: Path) -> Vocabulary:
-    def optional(name: str, schema: type[Any]) -> Any:
-        return read_config(folder / name, schema) if (folder / name).exists() else schema()
-
     path = folder / layout.TOKENIZER
     if not path.exists() and (folder / "tokenizer.model").exists():
         raise CheckpointError(f"{folder} has no {path.name}; load and save its tokenizer with transformers to make one")
-    tokenizer = read_tokenizer(path)
-    config, older = (optional(name, _TokenizerConfig) for name in (layout.TOKENIZER_CONFIG, layout.SPECIAL_TOKENS))
-    # Some checkpoints list their newest tokens only here.
+    tokenizer = _folder_tokenizer(folder)
+    config = _optional(folder / layout.TOKENIZER_CONFIG, _TokenizerConfig)
+    older = _optional(folder / layout.SPECIAL_TOKENS, _TokenizerConfig)
+    entries = {role: getattr(config, role) or getattr(older, role) for role in ROLE_KEYS}
+    roles = {role: getattr(entry, "content", entry) for role, entry in entries.items() if entry}
+    ends = _optional(folder / layout.GENERATION_CONFIG, _Ends).ids()
+    ends = ends or _optional(folder / layout.TRANSFORMERS_CONFIG, _Ends).ids()
+    return Vocabulary(path, tokenizer, roles, [token for token in ends if token >= 0], _templates(folder, config))
+
+
+def _folder_tokenizer(folder: Path) -> tokenizers.Tokenizer:
+    """Some checkpoints list their newest tokens only in the tokenizer's config."""
+    tokenizer = read_tokenizer(folder / layout.TOKENIZER)
+    config = _optional(folder / layout.TOKENIZER_CONFIG, _TokenizerConfig)
     listed = sorted((int(key), token) for key, token in config.added_tokens_decoder.items() if key.isdecimal())
     for index, token in listed:
         if tokenizer.id_to_token(index) is None and tokenizer.id_to_token(max(index - 1, 0)) is not None:
             tokenizer.add_tokens([tokenizers.AddedToken(**msgspec.structs.asdict(token))])
-    entries = {role: getattr(config, role) or getattr(older, role) for role in ROLE_KEYS}
-    roles = {role: getattr(entry, "content", entry) for role, entry in entries.items() if entry}
-    ends = optional(layout.GENERATION_CONFIG, _Ends).ids() or optional(layout.TRANSFORMERS_CONFIG, _Ends).ids()
-    return Vocabulary(path, tokenizer, roles, [token for token in ends if token >= 0], _templates(folder, config))
+    return tokenizer
+
+
+def _optional(path: Path, schema: type[Any]) -> Any:
+    return read_config(path, schema) if path.exists() else schema()
 
 
 def _templates(folder: Path, config: _TokenizerConfig) -> dict[str, str]:

@@ -56,7 +56,8 @@ class ChatModel(CausalFamily):
             ids = _continuing(vocabulary.encode, _CLOSING + after + " " * spaced + label)
             return ids[len(closing) :] if ids[: len(closing)] == closing else ()
 
-        return _Frame(vocabulary.encode(before + _BEFORE_STATE), closing, label_tokens(added))
+        opening = vocabulary.with_bos(vocabulary.encode(before + _BEFORE_STATE))
+        return _Frame(opening, closing, label_tokens(added))
 
     @property
     def _most_options(self) -> int:

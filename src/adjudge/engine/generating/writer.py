@@ -144,7 +144,7 @@ class Writer:
             if (count := len(self.vocabulary.encode(text[:enough]))) > self.context + _SEAM_TOKENS:
                 raise self._too_long(f"the first {enough:,} characters of the prompt have {count:,} tokens")
             enough *= 4
-        ids = np.asarray(self.vocabulary.encode(text, add_special))
+        ids = np.asarray(self.vocabulary.with_bos(self.vocabulary.encode(text, add_special)))
         if len(ids) and ids.max() >= self.decoder.vocabulary_size:
             raise CheckpointError(f"{self.name}'s files do not match: its tokenizer has tokens that the model lacks")
         return ids
