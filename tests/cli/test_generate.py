@@ -161,7 +161,7 @@ def test_the_server_takes_the_flags_as_its_defaults(folder, llm):
         (("-p", "word " * 5000), 1, "the context is 4,096, reply included; shorten it, or raise --context"),
         (("-c", 9000), 2, "at most 8,192"),
         (("--repeat-penalty", 0), 2, "--repeat-penalty must be"),
-        (("-n", -1), 2, "--max-tokens must be"),
+        (("-n", -2), 2, "--max-tokens must be"),
         (("--gpu", "--cpu"), 2, "keep one"),
         (("--server", "-i"), 2, "neither --interactive"),
         (("another",), 2, "keep one"),
@@ -177,3 +177,9 @@ def test_what_cannot_generate_says_why(small, folder):
     assert "cannot generate text" in adjudge("generate", small).stderr
     done = adjudge("generate", "-m", folder, "--gpu", "-p", "Explain", env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)
+
+
+def test_minus_one_lifts_the_limit_on_a_reply(run):
+    text = "x" * 300
+    assert run("-n", -1, "-t", 0, "-p", f"«{text}»") == (0, f"{text}\n", "")
+    assert "raise --max-tokens" in run("-t", 0, "-p", f"«{text}»")[2]

@@ -94,6 +94,11 @@ def family(request, tmp_path_factory):
         yield model, call
 
 
+def allowed(mode, *names):
+    tools = [{"type": "function", "function": {"name": name}} for name in names]
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tools}}
+
+
 def called(reply):
     return [(call.name, call.arguments) for call in reply.tool_calls]
 
@@ -123,6 +128,70 @@ def test_even_random_weights_call_the_named_tool(family, seed):
         )
 
 
+def test_only_an_allowed_tool_is_called(family, recites):
+    model, call = family
+    options = {"tools": TOOLS, "parallel_tool_calls": False, "max_tokens": 400}
+    assert called(model.chat(say(call), tool_choice=allowed("required", "now"), **options)) == [("now", {})]
+    assert called(model.chat(say(call), tool_choice=allowed("auto", "now"), **options)) == []
+    assert called(model.chat(say(call), tool_choice=allowed("auto", "weather"), **options)) == [("weather", ARGUMENTS)]
+    assert model.chat(say("No"), tool_choice=allowed("auto", "weather"), **options).text == "No"
+
+
+def test_a_model_that_is_free_to_call_sees_only_the_allowed_tools():
+    prompt = parse_conversation(say(""), TOOLS, allowed("auto", "now")).prompt(ChatTemplate({}, {}))
+    assert "The time" in prompt and "The forecast" not in prompt
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_a_call_that_is_cut_leaves_no_markup(family, recites, choice):
+    model, call = family
+    options = {"tools": TOOLS, "tool_choice": choice, "parallel_tool_calls": False}
+    whole = model.chat(say(call), **options).completion_tokens
+    first = 1 if choice == "required" else whole // 3
+    for limit in [*range(first, whole - 2, 17), whole - 2]:
+        reply = model.chat(say(call), max_tokens=limit, **options)
+        assert (reply.text, reply.finish_reason) == ("", "length")
+        assert called(reply) in ([], [("weather", ARGUMENTS)])
+    assert [part.text for part in model.chat(say(call), stop="unit", stream=True, **options) if part.text] == []
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_cut_anywhere_keeps_the_text_and_the_whole_calls_and_no_markup(name):
+    signs, call = FAMILIES[name]
+    form = call_format(signs)
+    written = form.write([("weather", ARGUMENTS)] * (1 if form.between is None else 2))
+    assert form.write([("weather", ARGUMENTS)]) == call
+    for must_call in True, False:
+        before = "" if must_call or not form.opening else "Wait."
+        start = 0 if must_call else 2 if form.opening else len('{"name": "weather"')
+        for end in range(start, len(written) + 1):
+            parser = ReplyParser(thought_brackets(""), False, form, {"weather": PARAMETERS}, must_call=must_call)
+            _, text, calls = parser.add(before + written[:end], True, is_cut=True)
+            assert text == before and all(each.arguments == ARGUMENTS for each in calls)
+        assert len(calls) == written.count("weather")
+
+
+def test_keywords_that_cannot_be_enforced_are_left_out_unless_the_tool_is_strict(family, caplog):
+    flags = {"type": "array", "items": {"$ref": "#/properties/on"}, "uniqueItems": True, "minItems": 1, "maxItems": 2}
+    own = {"on": {"type": "boolean"}, "flags": flags, "kind": {"type": "string", "const": "x"}}
+    function = {"name": "set", "parameters": {"properties": own, "required": list(own), "propertyNames": {}}}
+    options = {"tool_choice": "required", "parallel_tool_calls": False, "seed": 0}
+    [(_, arguments)] = called(family[0].chat(say(""), tools=[{"function": function}], **options))
+    assert list(arguments) == list(own) and arguments["kind"] == "x" and len(arguments["flags"]) in (1, 2)
+    assert all(isinstance(flag, bool) for flag in arguments["flags"])
+    assert "the tool 'set' is enforced without 'propertyNames', 'uniqueItems'" in caplog.text
+    with pytest.raises(RequestError, match="the tool 'set' cannot be enforced: remove 'propertyNames', 'uniqueItems'"):
+        family[0].chat(say(""), tools=[{"function": function | {"strict": True}}], **options)
+
+
+def test_a_pattern_on_unquoted_text_is_reported(family, caplog):
+    model, call = family
+    own = {"zip": {"anyOf": [{"type": "string", "pattern": "^[0-9]{5}$"}, {"type": "null"}]}}
+    tools = [{"function": {"name": "find", "parameters": {"properties": own}}}]
+    model.chat(say(""), tools=tools, tool_choice="required", max_tokens=1)
+    assert ("the tool 'find' is enforced without 'pattern'" in caplog.text) == ("<parameter" in call)
+
+
 def test_a_template_that_knows_no_tools_is_told_of_them_in_words():
     call = {"id": "1", "function": {"name": "now", "arguments": "{}"}}
     messages = [{"role": "developer", "content": "Be brief."}, {"role": "assistant", "tool_calls": [call]}]
@@ -140,8 +209,6 @@ def test_a_template_without_a_system_role_gets_that_text_in_the_first_turn():
     template = ChatTemplate({"default": refusal + CHAT_TEMPLATE}, {})
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
     assert parse_conversation(messages).prompt(template).startswith("<|im_start|>user\nBe brief.\n\nHi<|im_end|>")
-    with pytest.raises(RequestError, match="Roles must alternate"):
-        parse_conversation(messages[:1]).prompt(template)
 
 
 @pytest.mark.full
@@ -170,12 +237,14 @@ def test_calls_are_read_as_a_published_template_writes_them(name):
         (([],), '"messages" is empty'),
         (([{"role": "robot"}],), r"messages\[0\].role: invalid enum value 'robot'"),
         (([{"role": "user", "content": [{"type": "image_url"}]}],), "text only"),
-        (([{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "[1"}}]}],), "a JSON object"),
         ((say(""), [{"function": {"name": 'a"b'}}]), r"tools\[0\].function.name"),
         ((say(""), TOOLS * 2), "the same name"),
         ((say(""), None, "required"), 'no "tools"'),
         ((say(""), TOOLS, "any"), "tool_choice: invalid enum value"),
         ((say(""), TOOLS, {"function": {"name": "g"}}), "'g', which is not among"),
+        ((say(""), TOOLS, allowed("auto", "g")), "'g', which is not among"),
+        ((say(""), TOOLS, allowed("required")), 'no "tools"'),
+        ((say(""), TOOLS, {"type": "allowed_tools"}), 'needs an object under "allowed_tools"'),
         ((say(""), None, None, True, {"messages": []}), "not a switch"),
     ],
 )

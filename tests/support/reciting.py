@@ -1,6 +1,7 @@
 """A real model that is nudged to say what its prompt holds between « and », and then to end its reply.
 
-Run as a module, it is the `adjudge` command with that nudge. A reply then waits at its fourth token while $GATE exists.
+Run as a module, it is the `adjudge` command with that nudge. A reply then waits at its fourth token while $GATE exists,
+and a silent stream gets a comment line every $SILENCE seconds.
 """
 
 import os
@@ -36,6 +37,8 @@ def extend(self, logits):
 
 if __name__ == "__main__":
     from adjudge.cli import main
+    from adjudge.server import generating
 
+    generating._SILENCE_SECONDS = float(os.environ.get("SILENCE", "3600"))
     generation.Generation.extend, generation._WAKE_SECONDS = extend, 0
     main()

@@ -27,7 +27,7 @@ def generate(
     prompt: Annotated[str | None, option("TEXT", "What to answer. [default: Hello]", "-p", "--prompt")] = None,
     system: Annotated[str | None, option("TEXT", f"Empty for none. [default: {_SYSTEM}]", "-s", "--system")] = None,
     max_tokens: Annotated[
-        int | None, option("N", f"Of a reply. [default: {_MAX_TOKENS}]", "-n", "--max-tokens")
+        int | None, option("N", f"Of a reply; -1 for no limit. [default: {_MAX_TOKENS}]", "-n", "--max-tokens")
     ] = None,
     temperature: Annotated[float, option("F", "0 takes the likeliest token.", "-t", "--temperature")] = 0.8,
     top_k: Annotated[int, option("N", "Draw from this many tokens. 0 keeps all.")] = 40,
@@ -79,7 +79,7 @@ def generate(
         run([(source, None)], (), flags.settings(), config)
     else:
         with closing(flags.load()) as loaded:
-            sampling = replace(sampling, max_tokens=_MAX_TOKENS if max_tokens is None else max_tokens)
+            sampling = replace(sampling, max_tokens=_MAX_TOKENS) if max_tokens is None else sampling
             writer = loaded.writing()
             if system is None and (writer.is_chat_model or interactive):
                 system = _SYSTEM

@@ -10,21 +10,29 @@ import numpy as np
 from adjudge.checkpoint.text.vocabulary import Vocabulary
 from adjudge.checkpoint.weights.tensor import Floats
 from adjudge.errors import RequestError, first_line
+from adjudge.generation.schemas import json_rule, unenforceable
 from adjudge.generation.tool_formats import MARKER, CallFormat, Schemas, properties, takes_text
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-# Where whitespace is free, a small model may fill its whole reply with it.
-_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
+_TEXT_KEYWORDS = {"pattern", "format", "minLength", "maxLength"}
 
 
 class Constraint:
     """One reply's place in a grammar. A reply that starts inside a thought is free until that ends."""
 
-    def __init__(self, matcher: "LLMatcher", vocabulary: Vocabulary, thought_end: str | None) -> None:
-        self._matcher, self._vocabulary = matcher, vocabulary
+    def __init__(
+        self, matcher: "LLMatcher", tokenizer: "LLTokenizer", vocabulary: Vocabulary, thought_end: str | None
+    ) -> None:
+        self._matcher, self._tokenizer, self._vocabulary = matcher, tokenizer, vocabulary
         self._thought_end, self._recent = (thought_end or "").encode(), b""
+
+    def resume(self, text: str) -> None:
+        """Moves past the text that the reply continues."""
+        if text and not self._matcher.consume_tokens(self._tokenizer.tokenize_str(text)):
+            problem = "the message to continue is not the start of JSON that fits the schema"
+            raise RequestError(f'{problem}; write it on one line, with a space after each ":" and ","')
 
     def mask(self, logits: Floats) -> None:
         if self._thought_end:
@@ -47,7 +55,7 @@ class Constraint:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise _unusable(self._matcher.get_error())
+            raise unenforceable(self._matcher.get_error())
 
 
 class Grammars:
@@ -68,15 +76,15 @@ class Grammars:
         from llguidance import LLMatcher
 
         rules: list[str] = []
-        branches = [] if schema is None else [_rule(rules, _json(schema))]
+        branches = [] if schema is None else [_rule(rules, json_rule(schema))]
         if calls and tools:
             branches.append(self._calls(rules, calls, tools, parallel))
         gap = r"/\n{1,2}/? " if thought_end else ""
         grammar = "\n".join([f"start: {gap}({' | '.join(branches)})", *rules])
         matcher = LLMatcher(self._tokenizer, LLMatcher.grammar_from_lark(grammar), log_level=0)
         if matcher.is_error():
-            raise _unusable(matcher.get_error())
-        return Constraint(matcher, self._vocabulary, thought_end)
+            raise unenforceable(matcher.get_error())
+        return Constraint(matcher, self._tokenizer, self._vocabulary, thought_end)
 
     @cached_property
     def _tokenizer(self) -> "LLTokenizer":
@@ -100,17 +108,15 @@ class Grammars:
 
     def _arguments(self, rules: list[str], form: CallFormat, schema: Mapping[str, Any]) -> str:
         if form.parameter is None:
-            closed = {"additionalProperties": False} if "properties" in schema else {}
-            return _rule(rules, _json({"type": "object", **closed, **schema}))
+            return _rule(rules, json_rule({"type": "object", **schema}))
         opening, closing = form.parameter
-        definitions = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
         required, parts = schema.get("required"), []
         for key, own in properties(schema).items():
             if not takes_text(own):
-                alone = {**definitions, **own} if isinstance(own, Mapping) else {}
-                value = f"{_rule(rules, _json(alone))} {self._literal(closing)}"
-            elif isinstance(own.get("enum"), list):
-                texts = [self._literal(f"{text}{closing}") for text in own["enum"] if isinstance(text, str)]
+                value = f"{_rule(rules, _parameter_rule(own, schema))} {self._literal(closing)}"
+            elif isinstance(own.get("enum"), list) or "const" in own:
+                listed = [own["const"]] if "const" in own else own["enum"]
+                texts = [self._literal(f"{text}{closing}") for text in listed if isinstance(text, str)]
                 value = f"({' | '.join(texts)})"
             else:
                 value = _rule(rules, rf"/(.|\n)*/ {json.dumps(closing)}", "[lazy]")
@@ -129,6 +135,37 @@ class Grammars:
         return " ".join([*parts, _quoted(text[end:])])
 
 
+def arguments_schema(parameters: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Returns the schema of a call's arguments: an object, with no keys but the listed ones unless it allows others."""
+    closed = {"additionalProperties": False} if "properties" in parameters else {}
+    return {"type": "object", **closed, **parameters}
+
+
+def free_text_keywords(form: CallFormat, schema: Mapping[str, Any]) -> set[str]:
+    """Returns the keywords that go unenforced because the format writes a string without quotes."""
+    if form.parameter is None:
+        return set()
+    return {keyword for own in properties(schema).values() for keyword in _text_keywords(own)}
+
+
+def _text_keywords(schema: Any) -> set[str]:
+    if not takes_text(schema):
+        return set()
+    branches = schema.get("anyOf", schema.get("oneOf"))
+    inner = map(_text_keywords, branches) if isinstance(branches, list) else ()
+    return _TEXT_KEYWORDS.intersection(schema).union(*inner)
+
+
+def _parameter_rule(own: object, parameters: Mapping[str, Any]) -> str:
+    """A parameter's references point into the tool's schema, so that comes along as a definition."""
+    alone = own if isinstance(own, Mapping) else {}
+    reference = '"$ref": "#'
+    if reference not in json_rule(alone):
+        return json_rule(alone)
+    tool = {keyword: value for keyword, value in parameters.items() if keyword != "$id"}
+    return json_rule({**alone, "$defs": {"tool": tool}}).replace(reference, f"{reference}/$defs/tool")
+
+
 def _quoted(text: str) -> str:
     return json.dumps(text) if text else ""
 
@@ -136,15 +173,3 @@ def _quoted(text: str) -> str:
 def _rule(rules: list[str], body: str, attributes: str = "") -> str:
     rules.append(f"{(name := f'rule{len(rules)}')}{attributes}: {body}")
     return name
-
-
-def _json(schema: Mapping[str, Any]) -> str:
-    try:
-        return f"%json {json.dumps({'x-guidance': _ONE_LINE, **schema}, allow_nan=False)}"
-    except (TypeError, ValueError, RecursionError) as error:
-        raise _unusable(str(error)) from None
-
-
-def _unusable(problem: str) -> RequestError:
-    gist = next(iter(problem.strip().splitlines()), "")[:200]
-    return RequestError(f"the JSON schema cannot be enforced: {gist}")

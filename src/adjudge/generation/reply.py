@@ -1,5 +1,6 @@
 """Splitting a chat reply into reasoning, text and tool calls, with the same result however it arrives."""
 
+import re
 from enum import Enum, auto
 
 from adjudge.generation.results import ToolCall
@@ -21,7 +22,10 @@ def thought_brackets(template: str) -> Brackets:
 
 
 class ReplyParser:
-    """Whitespace around reasoning and before calls is dropped. Calls come at the end, or as text if they are broken."""
+    """Whitespace around reasoning and before calls is dropped. Calls come at the end.
+
+    A call that the model broke comes as text. One that a limit or a stop string cut short is left out.
+    """
 
     def __init__(
         self,
@@ -30,6 +34,7 @@ class ReplyParser:
         calls: CallFormat = HERMES,
         schemas: Schemas | None = None,
         trims_start: bool = False,
+        must_call: bool = False,
     ) -> None:
         """Without `schemas` there are no calls. `trims_start` is for tokenizers that put a space before a text."""
         self.markers = [*brackets, *(calls.markers if schemas else ())]
@@ -37,10 +42,18 @@ class ReplyParser:
         self._opening = calls.opening if schemas else None
         self._place = _Place.THOUGHT if in_thought else _Place.START
         self._trims = in_thought or trims_start  # whether whitespace at the start of this place is dropped
+        self._must_call = must_call
         self._has_text = False
         self._held = ""
 
-    def add(self, text: str, is_last: bool) -> tuple[str, str, list[ToolCall]]:
+    def resume(self) -> None:
+        """Starts in the middle of a thought or a text, where a leading space counts."""
+        self._trims = False
+        if self._place is _Place.START:
+            self._place, self._has_text = _Place.TEXT, not self._must_call
+
+    def add(self, text: str, is_last: bool, is_cut: bool = False) -> tuple[str, str, list[ToolCall]]:
+        """Returns the new reasoning, text and calls. `is_cut` says that the model did not end the reply itself."""
         self._held += text
         reasoning = content = ""
         if self._place is _Place.START:
@@ -48,9 +61,11 @@ class ReplyParser:
         if self._place is _Place.THOUGHT:
             reasoning = self._read_thought(is_last)
         if self._place is _Place.TEXT:
-            content = self._read_text(is_last)
+            content = self._read_text(is_last, is_cut)
         if self._place is _Place.CALLS and is_last:
             calls, rest = self._calls.read(self._held, self._schemas)
+            if is_cut and self._holds_call():
+                rest = ""
             return reasoning, content + ("\n" if calls and rest and self._has_text else "") + rest, calls
         return reasoning, content, []
 
@@ -69,13 +84,16 @@ class ReplyParser:
         self._place, self._held, self._trims = _Place.TEXT, rest, True
         return thought.rstrip()
 
-    def _read_text(self, is_last: bool) -> str:
+    def _read_text(self, is_last: bool, is_cut: bool) -> str:
         self._trim()
+        if self._must_call:
+            self._place = _Place.CALLS
+            return ""
         if self._opening:
             if (start := self._held.find(self._opening)) >= 0:
                 self._place = _Place.CALLS
                 return self._take(len(self._held[:start].rstrip()))
-            if not is_last:
+            if not is_last or (is_cut and overlap(self._held, self._opening) > 1):
                 text = self._release(self._opening)
                 self._has_text |= bool(text)
                 return text
@@ -85,6 +103,11 @@ class ReplyParser:
             if self._place is _Place.CALLS or not (is_last or self._held.strip()):
                 return ""
         return self._take(len(self._held))
+
+    def _holds_call(self) -> bool:
+        """Where calls have no marker, other JSON starts as they do, and only a tool's name tells them apart."""
+        named = re.match(r'\s*\{\s*"name":\s*"([^"]+)"', self._held)
+        return bool(self._must_call or self._opening or (named and named[1] in self._schemas))
 
     def _trim(self) -> None:
         if self._trims:

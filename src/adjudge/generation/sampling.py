@@ -13,7 +13,7 @@ _MAX_STOPS, _MAX_STOP_CHARACTERS = 64, 1024  # each is looked for after every to
 _INT32 = 2**31 - 1
 
 _RANGES: dict[str, tuple[type, float, float]] = {
-    "max_tokens": (Integral, 0, _INT32),
+    "max_tokens": (Integral, -1, _INT32),
     "temperature": (Real, 0, 100),
     "top_k": (Integral, -1, _INT32),
     "top_p": (Real, 0, 1),
@@ -77,6 +77,9 @@ _NAMES = [each.name for each in fields(Sampling)]
 
 def _checked(name: str, value: Any) -> Any:
     match name:
+        case "max_tokens":
+            limit = _number(name, value, *_RANGES[name])
+            return _INT32 if limit == -1 else limit  # -1 is llama.cpp's and Ollama's word for no limit
         case "stop":
             return _stops(value)
         case "logit_bias":

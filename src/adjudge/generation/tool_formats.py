@@ -15,7 +15,8 @@ Schemas = Mapping[str, Mapping[str, Any]]  # each tool's parameters, by its name
 
 MARKER = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]")  # text that a vocabulary may have a token for
 
-_ID_LENGTH = 9  # Mistral's templates refuse any other
+ID_LENGTH = 9  # Mistral's templates refuse any other
+
 _decode = json.JSONDecoder(strict=False).raw_decode
 
 
@@ -43,9 +44,9 @@ class CallFormat:
     def markers(self) -> list[str]:
         return [*MARKER.findall(" ".join([self.before, self.head, self.tail, self.after])), "[CALL_ID]"]
 
-    def write(self, calls: list[tuple[str, str]]) -> str:
-        """From names and JSON arguments."""
-        written = [self.head.replace("NAME", name) + arguments + self.tail for name, arguments in calls]
+    def write(self, calls: list[tuple[str, Mapping[str, Any]]]) -> str:
+        """Returns calls, given by their names and arguments, as a model would write them."""
+        written = [self.head.replace("NAME", name) + self._written(arguments) + self.tail for name, arguments in calls]
         return self.before + (self.between or "").join(written) + self.after
 
     def read(self, text: str, schemas: Schemas) -> tuple[list[ToolCall], str]:
@@ -62,6 +63,16 @@ class CallFormat:
             for piece in filter(None, re.split(f"({MARKER.pattern})", word)):
                 rest = rest.lstrip().removeprefix(piece)
         return calls, rest.strip() if calls else rest
+
+    def _written(self, arguments: Mapping[str, Any]) -> str:
+        if self.parameter is None:
+            return json.dumps(arguments, ensure_ascii=False)
+        opening, closing = self.parameter
+        text = ""
+        for key, value in arguments.items():
+            shown = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+            text += opening.replace("KEY", str(key)) + shown + closing
+        return text
 
     def _calls(self, text: str, schemas: Schemas) -> Iterator[tuple[object, object, int]]:
         end = 0
@@ -163,4 +174,4 @@ def _typed(text: str, schema: object) -> Any:
 
 
 def _new_id() -> str:
-    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(_ID_LENGTH))
+    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(ID_LENGTH))

@@ -51,6 +51,10 @@ To call one, reply with:
 {% endif %}"""
 
 
+class TemplateRefusal(RequestError):
+    """A template does not take these messages. It may take the same text in other roles or turns."""
+
+
 class ChatTemplate:
     """Compiled on first use, so a model with a broken template still completes plain text."""
 
@@ -83,9 +87,9 @@ class ChatTemplate:
             return sandbox.render(self._compiled[source], variables)
         except sandbox.LimitError as error:
             raise RequestError(f"the model's chat template was stopped: {error}") from error
+        except TemplateSyntaxError as error:
+            problem = f"is not valid Jinja (line {error.lineno}): {quote(first_line(error), 200)}"
+            raise RequestError(f"the model's chat template {problem}") from error
         except Exception as error:  # a template is a program, and can fail as any program does
-            if isinstance(error, TemplateSyntaxError):
-                problem = f"is not valid Jinja (line {error.lineno})"
-            else:
-                problem = "refuses these messages" if type(error) is TemplateError else "fails on these messages"
-            raise RequestError(f"the model's chat template {problem}: {quote(first_line(error), 200)}") from error
+            problem = "refuses these messages" if type(error) is TemplateError else "fails on these messages"
+            raise TemplateRefusal(f"the model's chat template {problem}: {quote(first_line(error), 200)}") from error

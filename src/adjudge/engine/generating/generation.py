@@ -42,9 +42,10 @@ class Generation(Job):
         vocabulary: Vocabulary,
         constraint: Constraint | None = None,
         parser: ReplyParser | None = None,
+        warnings: Sequence[str] = (),
     ) -> None:
         super().__init__((), sampling.priority)
-        self.prompt, self.most_tokens = prompt, most_tokens
+        self.prompt, self.most_tokens, self.warnings = prompt, most_tokens, warnings
         self.cached_tokens = 0
         self.first_token_at = 0.0  # by `time.perf_counter`
         self.steps: list[_Step] = []
@@ -115,7 +116,8 @@ class Generation(Job):
         part = Completion("".join([step.text for step in steps]), [step.token for step in steps])
         part.logprobs = [step.logprob for step in steps if step.logprob]
         if self._parser:
-            part.reasoning, part.text, part.tool_calls = self._parser.add(part.text, is_last)
+            is_cut = is_last and (self._reason == "length" or self._text.stopped)
+            part.reasoning, part.text, part.tool_calls = self._parser.add(part.text, is_last, is_cut)
         if is_last:
             part.finish_reason = "tool_calls" if part.tool_calls and self._reason == "stop" else self._reason
             part.prompt_tokens, part.cached_tokens = len(self.prompt), self.cached_tokens

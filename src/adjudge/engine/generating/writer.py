@@ -19,13 +19,13 @@ from adjudge.engine.job import Job
 from adjudge.engine.precision import open_plan
 from adjudge.engine.settings import Settings
 from adjudge.errors import CheckpointError, DeviceError, RequestError, SettingError, TokenBudgetError, quote
+from adjudge.generation.chat import Chat
 from adjudge.generation.constraint import Constraint, Grammars
 from adjudge.generation.conversation import Conversation
 from adjudge.generation.reply import ReplyParser, thought_brackets
 from adjudge.generation.results import Logprob
 from adjudge.generation.sampler import log_softmax
 from adjudge.generation.sampling import Sampling
-from adjudge.generation.tool_formats import call_format
 from adjudge.models.decoders import Decoder, open_decoder
 from adjudge.plan.batch import Row
 
@@ -90,20 +90,15 @@ class Writer:
         return generations
 
     def chat(self, conversation: Conversation, sampling: Sampling, count: int = 1) -> list[Generation]:
-        template, tools = self.vocabulary.template, conversation.callable
-        text, source = conversation.prompt(template), conversation.source(template)
-        ids = self._checked(self._encode(text, template.is_fallback), self.context - 1)
-        brackets, calls = thought_brackets(source), call_format(source)
-        in_thought = text.rstrip().endswith(brackets[0])
-        schema = None if conversation.must_call else sampling.json_schema
-        generations = []
-        for each in _seeded(sampling, count):
-            parser, constraint = ReplyParser(brackets, in_thought, calls, tools, self._prefixes_space), None
-            if schema is not None or conversation.must_call:
-                thought_end = brackets[1] if in_thought else None
-                constraint = self._grammars.constraint(schema, thought_end, calls, tools, conversation.parallel_calls)
-            generations.append(self._generation(ids, each, constraint, parser))
-        return generations
+        template = self.vocabulary.template
+        chat = Chat(conversation, template, sampling.json_schema)
+        ids = self._checked(self._encode(chat.prompt, template.is_fallback), self.context - 1)
+        return [
+            self._generation(
+                ids, each, chat.constraint(self._grammars), chat.parser(self._prefixes_space), chat.warnings
+            )
+            for each in _seeded(sampling, count)
+        ]
 
     def prompt_logprobs(self, ids: Sequence[int], sampling: Sampling, into: list[Logprob]) -> Job:
         """A job that fills `into` with an entry for each token. Nothing predicts the first, whose logprob is 0."""
@@ -130,12 +125,17 @@ class Writer:
         return self._checked(ids, self.context - room)
 
     def _generation(
-        self, ids: list[int], sampling: Sampling, constraint: Constraint | None, parser: ReplyParser | None
+        self,
+        ids: list[int],
+        sampling: Sampling,
+        constraint: Constraint | None,
+        parser: ReplyParser | None,
+        warnings: Sequence[str] = (),
     ) -> Generation:
         self._check_ids(np.array(list(sampling.logit_bias)), "logit_bias")
         room = self.context - len(ids)
         most = room if sampling.max_tokens is None else min(room, sampling.max_tokens)
-        return Generation(ids, sampling, most, self.vocabulary, constraint, parser)
+        return Generation(ids, sampling, most, self.vocabulary, constraint, parser, warnings)
 
     def _encode(self, text: str, add_special: bool) -> np.ndarray[Any, Any]:
         """A text that is far past the context is refused for its start alone."""

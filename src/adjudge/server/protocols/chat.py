@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 from adjudge.decisions.questions import QuestionType
 from adjudge.decisions.results import Answer, Cut, Result
 from adjudge.errors import RequestError
-from adjudge.generation.conversation import ContentPart, text_of
+from adjudge.generation.messages import ContentPart, text_of
 from adjudge.server.protocols.call import Call, Context, Events, as_object, convert, lone
 from adjudge.server.protocols.single import Stated, Texts, numbers, one_question
 from adjudge.server.protocols.text import StreamOptions

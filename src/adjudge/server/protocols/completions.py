@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
 
 from adjudge.engine.generating.generation import Generation
 from adjudge.errors import RequestError
 from adjudge.generation.results import Completion, FinishReason, Logprob
-from adjudge.server.protocols.call import Context, convert
+from adjudge.server.protocols.call import Context, as_object, convert
 from adjudge.server.protocols.text import Alternatives, TextBody, TextCall, TextUsage, finite
 
 _DEFAULT_TOKENS = 16  # OpenAI's
@@ -48,6 +48,7 @@ class CompletionReply(Struct):
     choices: list[CompletionChoice]
     usage: TextUsage
     object: Literal["text_completion"] = "text_completion"
+    warnings: list[str] | UnsetType = UNSET
 
 
 class Completions(TextCall):
@@ -62,14 +63,14 @@ class Completions(TextCall):
             self._prompts = body.prompt
         max_tokens = context.sampling.max_tokens or _DEFAULT_TOKENS if body.max_tokens is None else body.max_tokens
         sampling = body.sampling(context.sampling, max_tokens, body.logprobs)
-        super().__init__(context.registry.writer(body.model), body, sampling, len(self._prompts))
+        super().__init__(context.registry.writer(body.model), as_object(content), body, sampling, len(self._prompts))
         if self.count > (limit := context.limits.max_states):
             raise RequestError(f"the call asks for {self.count:,} completions, and --max-states is {limit:,}")
         self._echoes = bool(body.echo)
         self._unechoed: dict[int, tuple[str, list[Logprob]]] = {}  # by choice
         self._offsets = [0] * self.count
 
-    def prepare(self) -> list[Generation]:
+    def generations(self) -> list[Generation]:
         generations: list[Generation] = []
         for prompt in self._prompts:
             own = self.writer.complete(prompt, self.sampling, self.each)
@@ -85,7 +86,8 @@ class Completions(TextCall):
 
     def reply(self, completions: Sequence[Completion]) -> CompletionReply:
         choices = [self._choice(index, whole) for index, whole in enumerate(completions)]
-        return CompletionReply(self.id, self.created, self.writer.name, choices, self.usage(completions))
+        usage, warnings = self.usage(completions), self.warnings or UNSET
+        return CompletionReply(self.id, self.created, self.writer.name, choices, usage, warnings=warnings)
 
     def deltas(self, index: int, part: Completion) -> list[object]:
         choice = self._choice(index, part)

@@ -1,37 +1,35 @@
 """What the two routes that generate text share: sampling fields, usage, and the call that a body becomes."""
 
+import logging
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
 from adjudge.engine.generating.generation import Generation
 from adjudge.engine.generating.writer import Writer
 from adjudge.engine.job import Job
-from adjudge.errors import RequestError, quote
+from adjudge.errors import RequestError, TokenBudgetError, quote
 from adjudge.generation.results import Completion, Logprob
 from adjudge.generation.sampling import MAX_LOGPROBS, Sampling
+from adjudge.generation.schemas import enforceable
+from adjudge.server.protocols.reply_format import ResponseFormat, reply_format
 
 Alternatives = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
 
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 _SAME_NAME = ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty", "seed", "stop")
+_IGNORED = ("min_tokens", "stop_token_ids", "stop_regex")  # other servers' ways to say where a reply ends
+
+_log = logging.getLogger("adjudge")
 
 
 class StreamOptions(Struct):
     include_usage: bool | None = None
-
-
-class NamedSchema(Struct):
-    schema: dict[str, Any]
-
-
-class ResponseFormat(Struct):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: NamedSchema | None = None
 
 
 class TextBody(Struct, kw_only=True):
@@ -64,18 +62,7 @@ class TextBody(Struct, kw_only=True):
             self.repeat_penalty if self.repetition_penalty is None else self.repetition_penalty
         )
         options["logit_bias"] = {int(key): bias for key, bias in (self.logit_bias or {}).items()}
-        return defaults.updated(
-            options | {"max_tokens": max_tokens, "logprobs": logprobs, "json_schema": self._schema()}
-        )
-
-    def _schema(self) -> dict[str, Any] | None:
-        if not (wanted := self.response_format) or wanted.type == "text":
-            return None
-        if wanted.type == "json_object":
-            return {"type": "object"}
-        if wanted.json_schema is None:
-            raise RequestError('response_format: the type "json_schema" needs "json_schema": {"schema": ...}')
-        return wanted.json_schema.schema
+        return defaults.updated(options | {"max_tokens": max_tokens, "logprobs": logprobs})
 
 
 class PromptDetails(Struct):
@@ -95,16 +82,37 @@ class TextCall(ABC):
     id_prefix: str
     chunk_object: str
 
-    def __init__(self, writer: Writer, body: TextBody, sampling: Sampling, prompts: int = 1) -> None:
+    def __init__(
+        self, writer: Writer, fields: Mapping[str, Any], body: TextBody, sampling: Sampling, prompts: int = 1
+    ) -> None:
+        """`body` is `fields`, checked."""
         self.writer, self.sampling, self.streams = writer, sampling, bool(body.stream)
         self.each, self.count = body.n or 1, prompts * (body.n or 1)
         self.id, self.created = f"{self.id_prefix}-{secrets.token_hex(12)}", int(time.time())
         self.first_jobs: list[Job] = []  # what has to end before the reply starts
         self._streams_usage = bool(body.stream_options and body.stream_options.include_usage)
+        self._format = reply_format(fields)
+        self.warnings = [f'"{name}" is not supported, and has no effect' for name in _IGNORED if fields.get(name)]
+
+    def prepare(self) -> list[Generation]:
+        """Compiles, renders and tokenizes, on another thread."""
+        if self._format:
+            schema, warnings = enforceable(self._format.schema, f'"{self._format.field}"', self._format.strict)
+            self.sampling = replace(self.sampling, json_schema=schema)
+            self.warnings += warnings
+        for warning in self.warnings:
+            _log.warning("%s", warning)
+        try:
+            generations = self.generations()
+        except TokenBudgetError as error:
+            # LiteLLM and LangChain know an overflow by these words.
+            limit = f"this model's maximum context length is {self.writer.context} tokens (context_length_exceeded)"
+            raise TokenBudgetError(f"{limit}: {error}") from None
+        self.warnings += generations[0].warnings
+        return generations
 
     @abstractmethod
-    def prepare(self) -> list[Generation]:
-        """Renders and tokenizes, on another thread."""
+    def generations(self) -> list[Generation]: ...
 
     @abstractmethod
     def reply(self, completions: Sequence[Completion]) -> object: ...
@@ -130,8 +138,14 @@ class TextCall(ABC):
         return [each for each in part.logprobs if each.id not in ends]
 
     def _chunk(self, choices: list[object], usage: TextUsage | None) -> object:
-        chunk = {"id": self.id, "object": self.chunk_object, "created": self.created, "model": self.writer.name}
-        return {**chunk, "choices": choices, "usage": usage} if self._streams_usage else {**chunk, "choices": choices}
+        """The first chunk of a stream carries the warnings."""
+        head = {"id": self.id, "object": self.chunk_object, "created": self.created, "model": self.writer.name}
+        chunk: dict[str, object] = {**head, "choices": choices}
+        if self._streams_usage:
+            chunk["usage"] = usage
+        if self.warnings:
+            chunk["warnings"], self.warnings = self.warnings, []
+        return chunk
 
 
 def finite(logprob: float) -> float:

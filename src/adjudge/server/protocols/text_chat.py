@@ -4,11 +4,12 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from adjudge.engine.generating.generation import Generation
 from adjudge.errors import RequestError
-from adjudge.generation.conversation import Message, Tool, ToolChoice, parse_conversation
+from adjudge.generation.conversation import Tool, ToolChoice, parse_conversation
+from adjudge.generation.messages import Message
 from adjudge.generation.results import Completion, FinishReason, Logprob
 from adjudge.server.protocols.call import Context, convert
 from adjudge.server.protocols.text import Alternatives, TextBody, TextCall, TextUsage, finite
@@ -22,7 +23,9 @@ class TextChatBody(TextBody, kw_only=True):
     tools: list[Tool] | None = None
     tool_choice: ToolChoice | None = None
     parallel_tool_calls: bool | None = None
-    reasoning_effort: str | None = None  # "none" switches thinking off, and any other on
+    reasoning_effort: str | None = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
 
@@ -71,6 +74,7 @@ class TextChatReply(Struct):
     choices: list[TextChatChoice]
     usage: TextUsage
     object: Literal["chat.completion"] = "chat.completion"
+    warnings: list[str] | UnsetType = UNSET
 
 
 class TextChat(TextCall):
@@ -82,19 +86,24 @@ class TextChat(TextCall):
             raise RequestError('"functions" is the older form of "tools"; send "tools"')
         max_tokens = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
         logprobs = body.top_logprobs or 0 if body.logprobs or body.top_logprobs else None
-        super().__init__(
-            context.registry.writer(body.model), body, body.sampling(context.sampling, max_tokens, logprobs)
-        )
-        messages, switches = body.messages, body.chat_template_kwargs or {}
+        sampling = body.sampling(context.sampling, max_tokens, logprobs)
+        super().__init__(context.registry.writer(body.model), content, body, sampling)
+        messages = body.messages
         if context.system and messages and messages[0].role not in ("system", "developer"):
             messages = [Message("system", context.system), *messages]
-        if body.reasoning_effort is not None:
-            switches = dict.fromkeys(("enable_thinking", "thinking"), body.reasoning_effort != "none") | switches
-        parallel = body.parallel_tool_calls is not False
-        self._conversation = parse_conversation(messages, content.get("tools"), body.tool_choice, parallel, switches)
+        self._conversation = parse_conversation(
+            messages,
+            content.get("tools"),
+            body.tool_choice,
+            body.parallel_tool_calls is not False,
+            body.chat_template_kwargs,
+            reasoning_effort=body.reasoning_effort,
+            continue_final_message=body.continue_final_message,
+            add_generation_prompt=body.add_generation_prompt,
+        )
         self._unopened = set(range(self.count))
 
-    def prepare(self) -> list[Generation]:
+    def generations(self) -> list[Generation]:
         return self.writer.chat(self._conversation, self.sampling, self.each)
 
     def reply(self, completions: Sequence[Completion]) -> TextChatReply:
@@ -103,7 +112,8 @@ class TextChat(TextCall):
             content = None if whole.tool_calls and not whole.text else whole.text
             message = ReplyMessage("assistant", content, whole.reasoning or None, _calls(whole))
             choices.append(TextChatChoice(index, message, self._logprobs(whole), whole.finish_reason))
-        return TextChatReply(self.id, self.created, self.writer.name, choices, self.usage(completions))
+        usage, warnings = self.usage(completions), self.warnings or UNSET
+        return TextChatReply(self.id, self.created, self.writer.name, choices, usage, warnings=warnings)
 
     def deltas(self, index: int, part: Completion) -> list[object]:
         def choice(delta: object, logprobs: ChatLogprobs | None = None, reason: str | None = None) -> object:
