@@ -213,6 +213,8 @@ class ChatOptions(Options, total=False):
     tool_choice: str | Body | None
     parallel_tool_calls: bool
     switches: Body | None
+    reasoning_effort: str | None
+    continue_final_message: bool | None
 
 
 Parts = Generator[Completion, None, None]
@@ -311,8 +313,8 @@ class Model(DecisionModel):
 
     def _reply(self, messages: Sequence[Body], options: Body) -> Generation:
         writer, rest = self._loaded.writing(), dict(options)
-        tools, choice, switches = (rest.pop(name, None) for name in ("tools", "tool_choice", "switches"))
-        conversation = parse_conversation(messages, tools, choice, rest.pop("parallel_tool_calls", True), switches)
+        names = ChatOptions.__annotations__.keys() - Options.__annotations__.keys()
+        conversation = parse_conversation(messages, **{name: rest.pop(name) for name in names if name in rest})
         return writer.chat(conversation, Sampling().updated(rest))[0]
 
     def _submit(self, jobs: Sequence[Job]) -> None:

@@ -69,3 +69,14 @@ def test_the_sdk_gets_text_json_and_a_tool_call():
             .message.tool_calls
         )
         assert list(json.loads(call.function.arguments)) == ["city"]
+
+
+def test_a_final_message_is_continued_as_in_transformers(smollm2):
+    from transformers import AutoTokenizer
+
+    messages = [{"role": "user", "content": "Which fruit do you like?"}]
+    messages.append({"role": "assistant", "content": "My favourite one is the ban"})
+    ids = AutoTokenizer.from_pretrained(MODEL).apply_chat_template(messages, continue_final_message=True)["input_ids"]
+    reply = smollm2.chat(messages, continue_final_message=True, temperature=0, max_tokens=8)
+    assert (reply.prompt_tokens, reply.text) == (len(ids), smollm2.generate(ids, temperature=0, max_tokens=8).text)
+    assert reply.text.startswith("ana")
