@@ -49,6 +49,12 @@ class Loaded:
         assert isinstance(self.decider, Decider)
         return self.decider.runner
 
+    @property
+    def runners(self) -> list[Runner | Generator]:
+        """A single checkpoint's runners. Under `adaptive` there are two, and the second writes the text."""
+        assert isinstance(self.decider, Decider)
+        return self.decider.runners
+
     def writing(self) -> Writer:
         if self.writer is None:
             raise RequestError(f"{self.name} is a decision model and cannot generate text; use a language model")
