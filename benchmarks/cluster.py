@@ -1,4 +1,4 @@
-"""What a replica on Ray costs, and a sizing table projected from it: `python -m benchmarks.cluster`.
+"""What a replica on Ray costs: `python -m benchmarks.cluster`.
 
 Ray runs in a namespace that has only loopback, which this makes. Every reply is checked, after the clock stops.
 """
@@ -12,7 +12,6 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from math import ceil
 from pathlib import Path
 
 import psutil
@@ -30,8 +29,6 @@ from tests.support.standins import standin
 DECISIONS = {"tiny": 32, "base": 160, "large": 80}  # about 25 s of the last two on two cores
 CLIENTS = 16
 CALL_STATES = 50
-TARGETS = [10**power for power in range(1, 7)]
-RAY_ACTORS = 40_000  # as far as Ray's own benchmarks go in one cluster
 
 
 @dataclass
@@ -102,15 +99,6 @@ def report(engines: dict[str, Engine], costs: dict[int, list[float]], threads: i
     print_row(["CPU ms per request of", "Server without Ray", "Front", "Replica"], header=True)
     for decisions, seconds in costs.items():
         print_row([f"{decisions} decision{'s' * (decisions > 1)}", *(f"{1000 * each:.1f}" for each in seconds)])
-    print("\n**A projection**, at full load, from the two tables above:\n")
-    sizes, fronts = [f"`{size}`: replicas" for size in engines], [f"Fronts, {each} a request" for each in costs]
-    print_row(["Decisions/s", *sizes, *fronts, "What limits it"], header=True)
-    for target in TARGETS:
-        replicas = [ceil(target / each.rate) for each in engines.values()]
-        fronts = [ceil(target / decisions * front) for decisions, (_, front, _) in costs.items()]
-        limits = {"Cores": True, "one front's core": fronts[0] > 1, "one Ray's actors": max(replicas) > RAY_ACTORS}
-        limit = ", ".join(name for name, reached in limits.items() if reached)
-        print_row([*(f"{count:,}" for count in (target, *replicas, *fronts)), limit])
 
 
 def main() -> None:
