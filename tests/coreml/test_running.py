@@ -119,6 +119,23 @@ def test_the_compiled_model_is_kept_and_made_again_when_anything_is_off(tmp_path
 
 
 @pytest.mark.full
+def test_core_ml_is_lost_only_while_it_fails_on_padding_too(tmp_path, mac):
+    def fail(output):
+        if errors:
+            raise RuntimeError(errors.pop())
+        return output
+
+    with load(checkpoint(tmp_path / "model")) as model:
+        mac.distort = fail
+        for errors, lost in (["the batch"], False), (["the device"] * 2, True):
+            with refused(DeviceError, "Core ML failed", errors[0]):
+                model.decide("late", {"late": {"type": "noul"}})
+            assert bool(model._loaded.executor.lost()) == lost
+        model.decide("late", {"late": {"type": "noul"}})
+        assert model._loaded.executor.lost() is None
+
+
+@pytest.mark.full
 def test_a_failing_core_ml_is_reported_and_leaves_no_part_behind(tmp_path, mac, cache, monkeypatch):
     def fail(*_):
         raise RuntimeError("Error: no reason\nand much more")

@@ -117,6 +117,25 @@ def test_the_self_check_catches_a_gpu_that_drops_part_of_each_product(machine, m
     assert not allocations(machine)
 
 
+@pytest.mark.parametrize("lengths", [[9], [70]], ids=["in a graph", "without one"])
+def test_a_gpu_is_lost_only_if_it_fails_on_padding_too(machine, lengths):
+    def wait():
+        if errors:
+            raise RuntimeError(errors.pop())
+
+    with open_one() as executor:
+        machine.before_wait = wait
+        errors = ["CUDA error: invalid argument"]
+        with pytest.raises(DeviceError, match="invalid argument"):
+            executor.run(pack(PLAN, CASE.rows(lengths)))
+        assert executor.lost() is None
+        assert_like_reference(executor, CASE.rows(lengths))
+        errors = ["CUDA error: an illegal memory access was encountered"] * 2
+        with pytest.raises(DeviceError, match="illegal memory access"):
+            executor.run(pack(PLAN, CASE.rows(lengths)))
+        assert "illegal memory access" in executor.lost()
+
+
 def test_a_decoders_prompts_and_steps_replay_graphs(machine):
     case, plan = decoder_layer()
     with open_one("auto", plan=plan) as executor:

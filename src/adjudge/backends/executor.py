@@ -37,6 +37,10 @@ class Executor(ABC):
     def run(self, batch: Batch) -> Outputs:
         """The plan's outputs, in arrays that the caller owns. Raises MemoryError if the batch does not fit."""
 
+    def lost(self) -> str | None:
+        """Why the device can run no batch at all, if that is so. Any thread may ask, and it never waits."""
+        return None
+
     @property
     def page_bytes(self) -> int:
         return 4 * page_values(self.plan)

@@ -31,6 +31,7 @@ class CoreMlExecutor(Executor):
         self._predict: Predict | None = predict
         self._inputs = {bucket: np.zeros((len(self._channels), bucket), np.int32) for bucket in description.buckets}
         _inputs_in_use.extend(self._inputs.values())
+        self._lost: str | None = None
 
     def run(self, batch: Batch) -> Outputs:
         starts = batch.offsets[RowKind.TOKENS]
@@ -46,6 +47,9 @@ class CoreMlExecutor(Executor):
         if self.precision == "fp16" and not all(np.isfinite(matrix).all() for matrix in outputs):
             raise DeviceError("the model's values left the range of fp16; use --precision fp32")
         return outputs
+
+    def lost(self) -> str | None:
+        return self._lost
 
     def close(self) -> None:
         self._predict = None
@@ -72,6 +76,19 @@ class CoreMlExecutor(Executor):
         try:
             results = self._predict({INPUT: padded})
         except RuntimeError as error:
-            raise DeviceError(f"Core ML failed: {first_line(error)}; try --device cpu") from error
+            problem = f"Core ML failed: {first_line(error)}; try --device cpu"
+            self._lost = None if self._runs_padding(self._predict) else problem
+            raise DeviceError(problem) from error
+        self._lost = None
         # Copies, since Core ML may use the memory of its results again.
         return tuple(results[output_name(index)][0, :length].copy() for index in range(len(self.plan.outputs)))
+
+    def _runs_padding(self, predict: Predict) -> bool:
+        """Core ML's errors do not say whether the batch or the device is at fault, and an empty batch tells."""
+        padding = self._inputs[min(self._inputs)]
+        padding[:] = 0
+        try:
+            predict({INPUT: padding})
+        except RuntimeError:
+            return False
+        return True

@@ -1,9 +1,11 @@
 """Running batches: stage one in pinned memory, replay its bucket's graph, and copy the results back."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -24,6 +26,8 @@ from adjudge.plan import ops
 from adjudge.plan.batch import Batch, Outputs
 from adjudge.plan.cache import CacheSize, pages_for
 from adjudge.plan.ops import POSITIONS, Plan
+
+T = TypeVar("T")
 
 _OPS = (
     *(ops.Embed, ops.GatherRows, ops.MeanRows, ops.Linear, ops.Norm),
@@ -65,6 +69,7 @@ class CudaExecutor(Executor):
         self.precision = mode.name
         self._device = device
         self._mode = mode
+        self._lost: str | None = None
         self.batch_tokens = device.batch_tokens
         try:
             self._program = guarded(self.device, self._load)
@@ -74,10 +79,13 @@ class CudaExecutor(Executor):
             raise
 
     def run(self, batch: Batch) -> Outputs:
-        outputs = guarded(self.device, partial(self._run, batch))
+        outputs = self._watched(partial(self._run, batch))
         if self._mode.operand == "float16" and not all(np.isfinite(matrix).all() for matrix in outputs):
             raise DeviceError(f"a value in the model is out of range for {self.precision}; use --precision fp32")
         return outputs
+
+    def lost(self) -> str | None:
+        return self._lost
 
     @property
     def page_bytes(self) -> int:
@@ -93,16 +101,36 @@ class CudaExecutor(Executor):
 
     def copy_page(self, source: int, target: int) -> None:
         assert self._cache is not None
-        guarded(self.device, partial(self._copy_row, self._cache.pages, source, target))
+        self._watched(partial(self._copy_row, self._cache.pages, source, target))
 
     def copy_slot(self, source: int, target: int) -> None:
         assert self._cache is not None
-        guarded(self.device, partial(self._copy_row, self._cache.slots, source, target))
+        self._watched(partial(self._copy_row, self._cache.slots, source, target))
 
     def close(self) -> None:
         if hasattr(self, "_device"):
             with suppress(DeviceError, MemoryError):  # a GPU that has failed frees nothing until the process ends
                 guarded(self.device, self._release)
+
+    def _watched(self, work: Callable[[], T]) -> T:
+        """Some of CUDA's errors spoil the context until the process ends. A batch of padding then fails too."""
+        try:
+            return guarded(self.device, work)
+        except DeviceError as error:
+            try:
+                with suppress(MemoryError):
+                    guarded(self.device, self._run_padding)
+            except DeviceError:
+                self._lost = self._lost or str(error)
+            raise
+
+    def _run_padding(self) -> None:
+        route = next(iter(self._routes.values()))  # the smallest
+        with self._device.turn():
+            route.staged.zero_()
+            route.launch()
+            wait = self._device.mark(False)
+        wait()
 
     def _load(self) -> Program:
         with self._device.alone():

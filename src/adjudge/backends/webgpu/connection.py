@@ -46,15 +46,25 @@ class Connection:
                     if _OUT_OF_MEMORY.search(f"{problem} {result}"):
                         raise MemoryError
                     raise DeviceError(f"{self.name} failed: {_cause(result) or problem}; --device cpu works without it")
-                self._failure = f"{self.name} was lost ({_cause(result)}); load the model again, or use --device cpu"
+                self._failure = self._loss(_cause(result))
                 self._process.kill()
             raise DeviceError(self._failure)
+
+    def lost(self) -> str | None:
+        """Also notices a worker that ended between calls."""
+        status = self._process.poll()
+        if self._failure is None and status is not None:
+            return self._loss(f"its process ended with status {status}")
+        return self._failure
 
     def close(self) -> None:
         """The driver frees what the process held."""
         self._process.kill()
         with suppress(OSError), self._output, self._process:
             pass
+
+    def _loss(self, cause: str) -> str:
+        return f"{self.name} was lost ({cause}); load the model again, or use --device cpu"
 
     def _exchange(self, method: str, arguments: tuple[object, ...]) -> tuple[str | None, Any]:
         assert self._process.stdin and self._process.stdout

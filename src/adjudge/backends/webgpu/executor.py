@@ -40,6 +40,9 @@ class WebGpuExecutor(Executor):
             raise DeviceError("a value in the model is out of range for fp16; use --precision fp32")
         return outputs
 
+    def lost(self) -> str | None:
+        return self._connection.lost()
+
     def close(self) -> None:
         self._connection.close()
 
