@@ -12,7 +12,7 @@ spec:
       labels: {app: adjudge}
     spec:
       automountServiceAccountToken: false
-      terminationGracePeriodSeconds: 60
+      terminationGracePeriodSeconds: 60  # more than the preStop sleep and --drain-timeout together
       securityContext: {runAsNonRoot: true, fsGroup: 10001}
       containers:
         - name: adjudge
@@ -30,7 +30,7 @@ spec:
             httpGet: {path: /health, port: http}
             periodSeconds: 5
             failureThreshold: 180
-          livenessProbe:
+          livenessProbe:  # also fails once a GPU is lost
             httpGet: {path: /health, port: http}
             timeoutSeconds: 10
           readinessProbe:

@@ -2,17 +2,22 @@
 
 import shutil
 import signal
+import time
 from pathlib import Path
 
 import psutil
 import pytest
 
+from adjudge.backends.webgpu.adapters import list_adapters
+from adjudge.errors import AdjudgeError
 from tests.cluster.namespace import inside
 from tests.cluster.nodes import ADDRESS, WORKER, titled
 from tests.server.bodies import QUESTIONS, STATE
 from tests.server.process import Server, wait_until
+from tests.support.checkpoints import random_laya
 from tests.support.commands import adjudge
 from tests.tables.helpers import EXAMPLES
+from tests.webgpu.test_models import NARROW
 
 TABLE = EXAMPLES / "labelled.csv", "--questions", EXAMPLES / "questions.json"
 
@@ -40,6 +45,26 @@ def test_a_local_ray_serves_on_loopback_and_ends_with_ctrl_c(small, model):
         assert server.process.wait(300) == 0 and len(server.log.splitlines()) == 2, server.log
     wait_until(lambda: not any(process.is_running() for process in started))
     assert hosts <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+
+
+def test_a_replica_that_loses_its_device_fails_the_probes_and_is_replaced(tmp_path):
+    adapter = next(each for each in list_adapters() if each.kind == "software")
+    with Server(random_laya(tmp_path / "narrow", encoder=NARROW), "--device", adapter.flag, "--ray") as server:
+        expected = server.answer("/v1/noul", {"claim": "a"})["probability"]
+        [worker] = titled(psutil.Process(server.process.pid), "webgpu/worker.py")
+        worker.kill()
+        wait_until(lambda: server.get("/health").status == 503)
+        assert server.get("/ready").status == 503
+        wait_until(lambda: time.sleep(0.5) or server.get("/health").status == server.get("/ready").status == 200, 300)
+        assert server.answer("/v1/noul", {"claim": "a"})["probability"] == expected
+
+
+def test_a_ray_that_lacks_the_private_part_is_refused(monkeypatch):
+    from adjudge.cluster.replica import _keep_serve_on_loopback
+
+    monkeypatch.delattr("ray.serve._private.replica.add_port_to_grpc_server")
+    with pytest.raises(AdjudgeError, match="would open a replica's port"):
+        _keep_serve_on_loopback()
 
 
 def test_a_local_ray_runs_a_table(small):

@@ -12,9 +12,9 @@ POISON = "[PAD]"  # a batch with this token fails
 
 
 class GatedServer(Server):
-    def __init__(self, gate, *arguments):
+    def __init__(self, gate, *arguments, command=(sys.executable, "-m", __name__, "serve")):
         self._gate = gate
-        super().__init__(*arguments, command=(sys.executable, "-m", __name__, "serve"), env={"GATE": str(gate)})
+        super().__init__(*arguments, command=command, env={"GATE": str(gate)})
 
     @contextmanager
     def held(self):
@@ -40,12 +40,12 @@ class GatedServer(Server):
         return [list(map(int, line.split()[1:])) for line in self.log.splitlines() if line.startswith("batch ")]
 
 
-def _main():
+def main():
     from tokenizers import Tokenizer
 
+    from adjudge import cli
     from adjudge.backends.cpu.executor import CpuExecutor
     from adjudge.backends.cpu.machine import chosen_isa
-    from adjudge.cli import main
     from adjudge.plan.ops import RowKind
 
     run, poison = CpuExecutor.run, Tokenizer.from_file(f"{sys.argv[2]}/tokenizer/tokenizer.json").token_to_id(POISON)
@@ -61,8 +61,8 @@ def _main():
 
     chosen_isa()  # its self-check runs batches of its own, once
     CpuExecutor.run = gated_run
-    main()
+    cli.main()
 
 
 if __name__ == "__main__":
-    _main()
+    main()

@@ -9,6 +9,7 @@ import pytest
 from tests.server.bodies import OFFICIAL, ROUTES, TICKETS, assert_refused, on_every_route
 from tests.server.process import Server, wait_until
 from tests.support.commands import adjudge
+from tests.support.decoders import random_decoder
 
 KEY = {"Authorization": "Bearer s3cret"}
 PAGE = "https://app.example.com"
@@ -113,6 +114,16 @@ def test_metrics_count_what_was_served(server):
         assert server.metric(f"adjudge_{name}", **labels) - start == growth, name
 
 
+def test_generation_is_counted_under_adaptive_precision(tmp_path):
+    flags = "--device", "cpu", "--threads", 1, "--precision", "adaptive"
+    with Server(random_decoder(tmp_path / "writer"), *flags, env={"XDG_CACHE_HOME": str(tmp_path)}) as server:
+        before = server.metric("adjudge_computed_tokens_total")
+        body = {"prompt": list(range(10, 50)), "max_tokens": 5, "ignore_eos": True}
+        server.answer("/v1/completions", body)
+        assert server.metric("adjudge_computed_tokens_total") - before == 40 + 5 - 1  # the last token is not read
+        assert server.metric("adjudge_generation_tokens_total", kind="completion") == 5
+
+
 @pytest.mark.parametrize(
     ("path", "hint"),
     [
@@ -127,6 +138,17 @@ def test_metrics_count_what_was_served(server):
 )
 def test_a_wrong_path_is_404_and_suggests_the_right_one(server, path, hint):
     assert assert_refused(server.post(path, TICKETS[0]), 404, hint)["type"] == "not_found"
+
+
+def test_every_route_takes_a_trailing_slash(server):
+    for path, body in on_every_route().items():
+        assert server.answer(f"{path}/", body).keys() == server.answer(path, body).keys()
+    for path in "/v1/models", "/v1/models/tiny", "/health", "/ready", "/openapi.json":
+        assert server.get(f"{path}/").json == server.get(path).json
+    assert server.get("/metrics/").status == 200
+    assert_refused(server.post("/v1/completions/", {}), 400)
+    assert_refused(server.get("/v1/models/absent/"), 404, "not loaded")
+    assert not server.metric("adjudge_http_requests_total", route="/v1/models/")
 
 
 def test_a_wrong_method_is_405(server):

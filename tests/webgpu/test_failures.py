@@ -12,7 +12,8 @@ from adjudge.backends import open_executors
 from adjudge.backends.webgpu import connection
 from adjudge.errors import DeviceError
 from adjudge.plan.batch import pack
-from tests.server.process import Server
+from tests.server.bodies import assert_refused
+from tests.server.process import Server, wait_until
 from tests.support import op_cases
 from tests.support.checkpoints import random_laya
 from tests.webgpu.test_models import NARROW
@@ -57,10 +58,11 @@ def test_a_lost_device_fails_this_batch_and_every_later_one(adapter, embedding, 
     plan, batch = embedding
     change_worker(monkeypatch, _LOSES_ITS_DEVICE)
     with closing(open_executors(plan, adapter.flag, "auto", None, 1)[0]) as executor:
-        assert executor.run(batch(2))[0].shape == (2, 8)
+        assert executor.run(batch(2))[0].shape == (2, 8) and executor.lost() is None
         for tokens in 3, 2:
             with pytest.raises(DeviceError, match=r"was lost \(.+\); load the model again, or use --device cpu$"):
                 executor.run(batch(tokens))
+            assert "was lost" in executor.lost()
 
 
 def test_a_batch_that_finds_no_memory_leaves_the_executor_usable(adapter, embedding, monkeypatch):
@@ -69,6 +71,7 @@ def test_a_batch_that_finds_no_memory_leaves_the_executor_usable(adapter, embedd
     with closing(open_executors(plan, adapter.flag, "auto", None, 1)[0]) as executor:
         with pytest.raises(MemoryError):
             executor.run(batch(5000))
+        assert executor.lost() is None
         assert (executor.run(small := batch(50))[0] == plan.ops[0].table.data[small.inputs["ids"]]).all()
 
 
@@ -81,14 +84,18 @@ def test_the_cause_of_an_abort_is_taken_from_wgpus_last_words(monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="finds the worker in /proc")
-def test_a_server_outlives_its_device_and_logs_the_cause(adapter, tmp_path):
+def test_a_server_that_loses_an_idle_device_fails_its_probes_and_logs_the_cause(adapter, tmp_path):
     body = {"state": "Refund me.", "questions": {"refund": {"type": "noul", "instructions": "A refund?"}}}
     with Server(random_laya(tmp_path, encoder=NARROW), "--device", adapter.flag) as server:
         threads = Path(f"/proc/{server.process.pid}/task").glob("*/children")
         (worker,) = [int(child) for thread in threads for child in thread.read_text().split()]
         os.kill(worker, signal.SIGTERM)  # as a service manager does to all of a service, which then drains
         server.answer("/v1/systemone", body)
+        assert server.get("/health").status == server.get("/ready").status == 200
         os.kill(worker, signal.SIGKILL)
+        wait_until(lambda: server.get("/health").status != 200)
+        for probe in "/health", "/ready":
+            assert assert_refused(server.get(probe), 503, "restart")["code"] == "device_lost"
         assert [server.post("/v1/systemone", body).status for _ in range(2)] == [500, 500]
-        assert server.log.count(f"{adapter} was lost (its process ended with status -9)") == 2
+        assert server.log.count(f"{adapter} was lost (its process ended with status -9)") == 3  # once for the probes
         assert "Traceback" not in server.log

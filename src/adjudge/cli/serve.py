@@ -50,6 +50,8 @@ def serve(
     max_options: Annotated[int, option("N", "Options or levels of one question.")] = Limits.max_options,
     max_states: Annotated[int, option("N", "States in one call.")] = Limits.max_states,
     upload_timeout: Annotated[float, option("SECONDS", "For a request to arrive.")] = Limits.upload_timeout,
+    write_timeout: Annotated[float, option("SECONDS", "For a client to read more of a reply.")] = Limits.write_timeout,
+    drain_timeout: Annotated[float, option("SECONDS", "For requests to end after SIGTERM.")] = Limits.drain_timeout,
     ray: Address = None,
     replicas: Replicas = None,
 ) -> None:
@@ -71,6 +73,8 @@ def serve(
         max_call_tokens=max_call_tokens,
         queue_cap=queue_cap,
         upload_timeout=upload_timeout,
+        write_timeout=write_timeout,
+        drain_timeout=drain_timeout,
     )
     if api_key is None:
         api_key = api_key_from_environment()

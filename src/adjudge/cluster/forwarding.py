@@ -1,6 +1,7 @@
 """The service behind the routes of `serve --ray`: each request goes to the replica that Ray Serve picks."""
 
 import asyncio
+import time
 from collections import Counter
 from collections.abc import AsyncGenerator
 from contextlib import suppress
@@ -20,11 +21,13 @@ from adjudge.server.answering import Translate
 from adjudge.server.body import receive_body
 from adjudge.server.config import Config
 from adjudge.server.exchange import Exchange, Handler, Reply, encode
+from adjudge.server.failures import device_lost
 from adjudge.server.metrics import CONTENT_TYPE, replies_family
 from adjudge.server.status import Health
 from adjudge.version import __version__
 
 _STATUS_SECONDS = 5  # for replicas to answer `/ready` or `/metrics`; Prometheus waits 10
+_HEALTH_SECONDS = 0.5  # for replicas to answer `/health`, and between asking them. Kubernetes waits 1 by default
 
 
 class Forwarding:
@@ -32,15 +35,26 @@ class Forwarding:
         self._handle, self._answer = handle, handle.options(method_name="answer", stream=True)
         self._config, self._capacity, self._forwarded = config, replicas * config.limits.queue_cap, 0
         self._health: Reply = next(self._answer.remote(Forwarded("health")))
+        self._lost, self._asked = False, 0.0
         self._process = ProcessCollector(config.metrics_prefix, registry=None)
         self.summary = f"{handle.summary.remote().result()} through Ray"
         self.replies: Counter[tuple[str, int]] = Counter()
+
+    def hold(self, places: int) -> None:
+        self._forwarded += places
 
     def answering(self, translate: Translate) -> Handler:
         return partial(self._post, translate)
 
     async def health(self, exchange: Exchange) -> Reply:
-        """Of this process alone, since Ray restarts the replicas."""
+        """Ray replaces replicas, so this fails only from when all have lost their devices until a sound one answers."""
+        if time.monotonic() - self._asked > _HEALTH_SECONDS:  # it needs no key, and must not let anyone flood them
+            self._asked = time.monotonic()
+            reports = [each for each in await self._ask_all("is_lost", _HEALTH_SECONDS) if isinstance(each, bool)]
+            if reports:
+                self._lost = all(reports)
+        if self._lost:
+            raise device_lost()
         return self._health if exchange.authorized else Reply(encode(Health("ok", __version__)))
 
     async def ready(self, _: Exchange) -> Reply:
@@ -52,10 +66,8 @@ class Forwarding:
     async def metrics(self, _: Exchange) -> Reply:
         """A replica that has died is left out."""
         families = [replies_family(self._config.metrics_prefix, self.replies), *self._process.collect()]
-        with suppress(TimeoutError, RayServeException):
-            async with asyncio.timeout(_STATUS_SECONDS):
-                reports = await self._handle.broadcast("metrics").results_async(return_exceptions=True)
-                families += [family for report in reports if isinstance(report, list) for family in report]
+        reports = await self._ask_all("metrics", _STATUS_SECONDS)
+        families += [family for report in reports if isinstance(report, list) for family in report]
         (registry := CollectorRegistry()).register(_Merged(families))
         return Reply(generate_latest(registry), content_type=CONTENT_TYPE)
 
@@ -64,6 +76,13 @@ class Forwarding:
 
     async def model(self, exchange: Exchange) -> Reply:
         return await self._forward(Forwarded("model", exchange.scope["path_params"]))
+
+    async def _ask_all(self, method: str, seconds: float) -> list[Any]:
+        """Each replica's result or error, or nothing if they take longer."""
+        with suppress(TimeoutError, RayServeException):
+            async with asyncio.timeout(seconds):
+                return list(await self._handle.broadcast(method).results_async(return_exceptions=True))
+        return []
 
     async def _post(self, route: Route, exchange: Exchange) -> Reply:
         body = await receive_body(exchange.receive, exchange.headers, self._config.limits)

@@ -18,6 +18,7 @@ from adjudge.errors import AdjudgeError
 from adjudge.server.answering import Translate
 from adjudge.server.config import Config
 from adjudge.server.exchange import Exchange, Handler, Reply
+from adjudge.server.failures import device_lost
 from adjudge.server.registry import Registry, Wanted
 from adjudge.server.run import tune_process
 from adjudge.server.service import LocalService
@@ -41,14 +42,15 @@ class Forwarded(msgspec.Struct):
 
 class Replica:
     def __init__(self, session: Session, wanted: Sequence[Wanted], names: Sequence[str], config: Config) -> None:
+        node = ray.util.get_node_ip_address()
         with session.loading() as settings:
+            if node == _LOOPBACK:
+                _keep_serve_on_loopback()
             self._service = LocalService(Registry(wanted, names, settings, session.calibration), config)
         self._handler = cache(self._make_handler)
         replica = serve.get_replica_context().replica_id.unique_id
-        self._labels = {"replica": replica, "node": ray.util.get_node_ip_address()}
+        self._labels = {"replica": replica, "node": node}
         tune_process()
-        if self._labels["node"] == _LOOPBACK:
-            _keep_serve_on_loopback()
 
     async def answer(self, request: Forwarded) -> AsyncIterator[Reply | bytes | AdjudgeError]:
         """A reply, and then its events; or an expected error, for which Ray need not log a traceback.
@@ -70,6 +72,14 @@ class Replica:
         except AdjudgeError as error:
             yield error
 
+    async def check_health(self) -> None:
+        """Serve calls this, and replaces a replica on which it keeps failing."""
+        if self._service.is_lost():
+            raise device_lost()
+
+    async def is_lost(self) -> bool:
+        return self._service.is_lost()
+
     async def summary(self) -> str:
         return self._service.summary
 
@@ -84,7 +94,15 @@ class Replica:
 
 
 def _keep_serve_on_loopback() -> None:
-    """Once a replica is constructed, Serve opens a gRPC port for it on every interface, and has no setting for that."""
+    """Once a replica is constructed, Serve opens a gRPC port for it on every interface, and has no setting for that.
+
+    So this patches a private part of Ray, whose version pyproject.toml caps.
+    """
     module: Any = sys.modules.get("ray.serve._private.replica")
-    if add_port := getattr(module, "add_port_to_grpc_server", None):
-        module.add_port_to_grpc_server = lambda server, address: add_port(server, address.replace("[::]", _LOOPBACK))
+    add_port = getattr(module, "add_port_to_grpc_server", None)
+    if add_port is None:
+        raise AdjudgeError(
+            f"Ray {ray.__version__} would open a replica's port to the network; reinstall adjudge's extra `ray` to get "
+            "one that it supports"
+        )
+    module.add_port_to_grpc_server = lambda server, address: add_port(server, address.replace("[::]", _LOOPBACK))

@@ -15,6 +15,7 @@ from adjudge.server.access_log import AccessLog
 from adjudge.server.config import Config
 from adjudge.server.exchange import Endpoint, Exchange, Front, Reply, encode
 from adjudge.server.failures import Refusal
+from adjudge.server.hosting import Hosted
 from adjudge.server.openapi import Operation, document
 from adjudge.server.protocols import chat, completions, decisions, single, system_one, text_chat
 from adjudge.server.service import Service
@@ -24,6 +25,12 @@ _EXPOSED_HEADERS = ("x-request-id", "x-typesafe-request-id", "server-timing", "x
 
 
 def create_app(service: Service, config: Config, log: AccessLog | None) -> ASGIApp:
+    """The application for any ASGI server."""
+    return Hosted(create_routes(service, config, log), config.limits.upload_timeout, log)
+
+
+def create_routes(service: Service, config: Config, log: AccessLog | None) -> ASGIApp:
+    """The application for HTTP requests that have an `Interrupter` in their state."""
     front, answering = Front(config.api_key, service.replies, log), service.answering
 
     @cache
@@ -92,6 +99,8 @@ def create_app(service: Service, config: Config, log: AccessLog | None) -> ASGIA
         Operation("/openapi.json", "This document", openapi, dict[str, Any]),
     ]
     endpoints = {each.path: Endpoint(front, each.path, each.method, each.handler, each.guarded) for each in operations}
+    # Not a redirect, which clients do not follow with a body. These go first, or `/v1/models/` would name a model.
+    endpoints = {f"{path}/": endpoint for path, endpoint in endpoints.items() if "{" not in path} | endpoints
     endpoints |= {path: Endpoint(front, path, "GET", page, False) for path, page in playground.handlers().items()}
     # A model's name may hold a slash.
     routes = [Route(path.replace("}", ":path}"), endpoint) for path, endpoint in endpoints.items()]

@@ -21,6 +21,8 @@ class Limits:
     max_call_tokens: int = 2**20
     queue_cap: int = 1024
     upload_timeout: float = 10.0
+    write_timeout: float = 30.0
+    drain_timeout: float = 30.0
 
     def __post_init__(self) -> None:
         for name in (limit.name for limit in fields(self)):

@@ -36,6 +36,14 @@ class Refusal(RequestError):
         return Refusal, (self.status, str(self), self.code, self.headers)
 
 
+def slow_upload(seconds: float) -> Refusal:
+    return Refusal(408, f"the request did not arrive within {seconds:g} s (--upload-timeout)")
+
+
+def device_lost() -> Refusal:
+    return Refusal(503, "a model's device was lost; restart the server, whose log has the cause", "device_lost")
+
+
 class Error(msgspec.Struct):
     type: str
     message: str

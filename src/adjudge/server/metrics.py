@@ -97,7 +97,7 @@ class Metrics(Collector):
         for kind, name, text, read in _RUNNER_METRICS:
             family = kind(f"{prefix}_{name}", text, labels=["model"])
             for model in self._models:
-                family.add_metric([model.name], read(model.runner))
+                family.add_metric([model.name], sum(map(read, model.runners)))
             yield family
         if self._tokens:
             yield from self._collect_generations()
@@ -115,8 +115,9 @@ class Metrics(Collector):
         for name, text, read in _GENERATOR_METRICS:
             family = GaugeMetricFamily(f"{prefix}_{name}", text, labels=["model"])
             for model in self._models:
-                if isinstance(model.runner, Generator):
-                    family.add_metric([model.name], read(model.runner))
+                generators = [runner for runner in model.runners if isinstance(runner, Generator)]
+                if generators:
+                    family.add_metric([model.name], sum(map(read, generators)))
             yield family
 
     def families(self) -> list[Metric]:

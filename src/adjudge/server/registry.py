@@ -74,6 +74,13 @@ class Registry:
     def unknown(self, name: str) -> Refusal:
         return Refusal(404, f"the model {quote(name)} is not loaded; use {', '.join(self.models)}", "model_not_found")
 
+    def lost(self) -> str | None:
+        """Why a device of any model or replica can run nothing more, if that is so."""
+        executors = (
+            executor for model in self.checkpoints for runner in model.runners for executor in runner.executors
+        )
+        return next(filter(None, (executor.lost() for executor in executors)), None)
+
     def close(self) -> None:
         self._loader.close()
 

@@ -14,9 +14,10 @@ import uvicorn
 from adjudge.engine.settings import Settings
 from adjudge.errors import AdjudgeError, quote
 from adjudge.server.access_log import AccessLog
-from adjudge.server.app import create_app
+from adjudge.server.app import create_routes
+from adjudge.server.clients import Clients
 from adjudge.server.config import Config
-from adjudge.server.connection import Connection
+from adjudge.server.connection import Connection, check_uvicorn
 from adjudge.server.registry import Registry, Wanted
 from adjudge.server.service import LocalService, Service
 
@@ -38,10 +39,10 @@ def run(wanted: Sequence[Wanted], names: Sequence[str], settings: Settings, conf
 
 def listen(listener: socket.socket, service: Service, config: Config) -> None:
     log = AccessLog() if config.access_log else None
-    protocol: Any = partial(Connection, upload_timeout=config.limits.upload_timeout)
+    protocol: Any = partial(Connection, clients=Clients(config.limits, service.hold))
     server = uvicorn.Server(
         uvicorn.Config(
-            create_app(service, config, log),
+            create_routes(service, config, log),
             http=protocol,
             ws="none",
             lifespan="off",
@@ -82,6 +83,8 @@ def tune_process() -> None:
 
 
 def bind(config: Config) -> socket.socket:
+    """Fails now for whatever would keep `listen` from serving, since loading can take minutes."""
+    check_uvicorn()
     listener = socket.socket(socket.AF_INET6 if ":" in config.host else socket.AF_INET, proto=socket.IPPROTO_TCP)
     try:
         if sys.platform != "win32":  # where it would let two servers share the port

@@ -17,6 +17,9 @@ class Service(Protocol):
     summary: str  # what is served, and on what
     replies: Counter[tuple[str, int]]  # by route and status; the routes count, and `metrics` reports
 
+    def hold(self, places: int) -> None:
+        """Count that many more requests, or fewer, towards `--queue-cap`."""
+
     def answering(self, translate: Translate) -> Handler: ...
     async def health(self, exchange: Exchange, /) -> Reply: ...
     async def ready(self, exchange: Exchange, /) -> Reply: ...
@@ -33,6 +36,9 @@ class LocalService(Status):
         self.summary = f"{', '.join(registry.models)} on {registry.first.executor.device}"
         self.replies = self.counts.replies
         self._context = Context(registry, config.limits, config.sampling, config.system)
+
+    def hold(self, places: int) -> None:
+        self._dispatcher.admitted += places
 
     def answering(self, translate: Translate) -> Handler:
         return Answering(translate, self._context, self._dispatcher, self.counts)

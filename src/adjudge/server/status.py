@@ -1,5 +1,6 @@
 """The routes that describe the server."""
 
+import logging
 import time
 from typing import Literal
 
@@ -9,9 +10,12 @@ from adjudge.engine.deciding.dispatcher import Dispatcher
 from adjudge.engine.deciding.routing import LanguageRouter
 from adjudge.engine.loading import Loaded
 from adjudge.server.exchange import Exchange, Reply, encode
+from adjudge.server.failures import device_lost
 from adjudge.server.metrics import CONTENT_TYPE, Metrics
 from adjudge.server.registry import Registry
 from adjudge.version import __version__
+
+_log = logging.getLogger(__name__)
 
 
 class Health(Struct, omit_defaults=True):
@@ -49,8 +53,19 @@ class Models(Struct):
 class Status:
     def __init__(self, registry: Registry, dispatcher: Dispatcher, metrics: Metrics) -> None:
         self._registry, self._dispatcher, self._metrics = registry, dispatcher, metrics
+        self._logged: str | None = None
+
+    def is_lost(self) -> bool:
+        """Whether a device is lost. The cause names hardware, so it goes only to the log, and only once."""
+        cause = self._registry.lost()
+        if cause and cause != self._logged:
+            _log.error("the server is unhealthy: %s", cause)
+        self._logged = cause
+        return cause is not None
 
     async def health(self, exchange: Exchange) -> Reply:
+        if self.is_lost():
+            raise device_lost()
         health = Health("ok", __version__)
         if exchange.authorized:
             health.loaded = [self._registry.variants.get(each.name, each.name) for each in self._registry.checkpoints]
@@ -58,7 +73,9 @@ class Status:
         return Reply(encode(health))
 
     async def ready(self, _: Exchange) -> Reply:
-        """The port opens only once the models are loaded and warm, so a full queue is the one way to be unready."""
+        """The port opens only once the models are loaded and warm, so loading is no way to be unready."""
+        if self.is_lost():
+            raise device_lost()
         self._dispatcher.check_room()
         return Reply(encode(Health("ok", __version__)))
 
@@ -73,7 +90,8 @@ class Status:
 
     async def model(self, exchange: Exchange) -> Reply:
         name = exchange.scope["path_params"]["model"]
-        if not (model := self._registry.named(name)):
+        model = self._registry.named(name) or self._registry.named(name.rstrip("/"))
+        if not model:
             raise self._registry.unknown(name)
         return Reply(encode(OpenAiModel(model.name, self._registry.created)))
 
