@@ -6,8 +6,11 @@ from itertools import product
 import pytest
 
 from adjudge import RequestError
+from adjudge.checkpoint.sources.source import Location
 from adjudge.checkpoint.text.chat_template import ChatTemplate
+from adjudge.checkpoint.text.vocabulary import open_vocabulary
 from adjudge.generation.chat import Chat
+from adjudge.generation.constraint import Grammars
 from adjudge.generation.conversation import parse_conversation
 from tests.support import llama_cpp
 from tests.support.decoders import CHAT_TEMPLATE
@@ -178,6 +181,15 @@ def test_a_schema_holds_for_a_continued_message_as_a_whole(llm):
         assert llm.chat([*history("u"), BAN | {"content": whole[:end]}], **options).text == whole[end:]
     with pytest.raises(RequestError, match="not the start of JSON"):
         llm.chat([*history("u"), BAN], **options)
+
+
+@pytest.mark.full
+def test_json_is_continued_with_a_tokenizer_that_puts_a_space_first():
+    path = llama_cpp.source() / "models/ggml-vocab-llama-spm.gguf"
+    vocabulary = open_vocabulary(Location("", path.parent, path))
+    constraint = Grammars(vocabulary, vocabulary.size).constraint({"const": {"a b": "c"}})
+    constraint.resume('{"a b": "c"')
+    assert constraint.advance(vocabulary.token_id("}"))
 
 
 @pytest.mark.parametrize(

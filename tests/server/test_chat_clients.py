@@ -174,6 +174,12 @@ def test_an_overflow_has_the_words_that_clients_look_for(served, route, stream):
     assert_refused(response, 400, f"this model's maximum context length is {CONTEXT} tokens", "context_length_exceeded")
 
 
+def test_a_decision_that_overflows_as_a_chat_has_them_too(served):
+    response = served.post(CHAT, {"messages": TOO_LONG, "options": ["a", "b"]})
+    error = assert_refused(response, 400, "this model's maximum context length is", "context_length_exceeded")
+    assert error["code"] == "context_length_exceeded"
+
+
 @pytest.mark.full
 @pytest.mark.filterwarnings("ignore")  # the client's own
 def test_litellm_raises_its_overflow_error(served, monkeypatch):

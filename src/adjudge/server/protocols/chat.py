@@ -8,11 +8,11 @@ from msgspec import Meta, Struct
 
 from adjudge.decisions.questions import QuestionType
 from adjudge.decisions.results import Answer, Cut, Result
-from adjudge.errors import RequestError
+from adjudge.errors import RequestError, TokenBudgetError
 from adjudge.generation.messages import ContentPart, text_of
 from adjudge.server.protocols.call import Call, Context, Events, as_object, convert, lone
 from adjudge.server.protocols.single import Stated, Texts, numbers, one_question
-from adjudge.server.protocols.text import StreamOptions
+from adjudge.server.protocols.text import StreamOptions, overflow
 from adjudge.server.protocols.text_chat import TextChat
 
 
@@ -99,7 +99,19 @@ def chat(content: object, context: Context) -> Call | TextChat:
         )
         return _stream(reply, body.stream_options or StreamOptions()) if body.stream else reply
 
-    return lone(model, one_question(content, context, kind, text, texts), render)
+    return _with_overflow(lone(model, one_question(content, context, kind, text, texts), render))
+
+
+def _with_overflow(call: Call) -> Call:
+    """Returns the call with its error for a question that is too long in the words of a chat's."""
+
+    def render(results: list[Result | Exception], seconds: float) -> object:
+        [result] = results
+        if isinstance(result, Exception):
+            raise overflow(result) if isinstance(result, TokenBudgetError) else result
+        return call.render(results, seconds)
+
+    return Call(call.items, render, partial=True)
 
 
 def _task(body: ChatBody) -> tuple[QuestionType, list[str] | None]:

@@ -105,9 +105,7 @@ class TextCall(ABC):
         try:
             generations = self.generations()
         except TokenBudgetError as error:
-            # LiteLLM and LangChain know an overflow by these words.
-            limit = f"this model's maximum context length is {self.writer.context} tokens (context_length_exceeded)"
-            raise TokenBudgetError(f"{limit}: {error}") from None
+            raise overflow(error, f"{self.writer.context} tokens") from None
         self.warnings += generations[0].warnings
         return generations
 
@@ -146,6 +144,11 @@ class TextCall(ABC):
         if self.warnings:
             chunk["warnings"], self.warnings = self.warnings, []
         return chunk
+
+
+def overflow(error: TokenBudgetError, limit: str = "exceeded") -> TokenBudgetError:
+    """Returns the error with the words by which LiteLLM and LangChain know an overflow."""
+    return TokenBudgetError(f"this model's maximum context length is {limit} (context_length_exceeded): {error}")
 
 
 def finite(logprob: float) -> float:
