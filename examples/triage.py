@@ -25,13 +25,15 @@ QUESTIONS = {
         },
     },
     "urgency": {"type": "score", "instructions": "How urgent is it?", "criteria": ["can wait", "an emergency"]},
+    # A yes/no question is put as a statement, which an NLI model such as the fallback needs.
     "refund": {"type": "noul", "instructions": "The customer wants money back."},
 }
 
 try:
     model = adjudge.load()
 except adjudge.DownloadError as refusal:
-    print(f"Laya is not available: {refusal}\nUsing {FALLBACK} instead.", file=sys.stderr)
+    cause = str(refusal).partition(";")[0]
+    print(f"{cause}, so this demo uses {FALLBACK} instead.", file=sys.stderr)
     try:
         model = adjudge.load(FALLBACK)
     except adjudge.DownloadError as error:

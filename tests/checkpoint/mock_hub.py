@@ -19,10 +19,11 @@ class MockHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos = {}  # id -> name -> content
         self.token = None  # once set, every repository is private
-        self.failures = {}  # "listing", "file" or a file's name -> the status and headers to answer with
+        # "listing", "revision" (a listing of one), "file" or a file's name -> the status and headers to answer with
+        self.failures = {}
         self.requests = 0
         self.paths = set()
-        self.sent = []  # the names of the files whose content went out
+        self.sent = []  # the names of the files whose whole content went out
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def stop(self):
@@ -52,6 +53,8 @@ class _Handler(BaseHTTPRequestHandler):
         if repo not in hub.repos or (hub.token and not authorization):
             # Hugging Face does not tell a stranger whether a repository exists.
             return 404 if modelscope or authorization else 401, {"X-Error-Code": "RepoNotFound"}
+        if "/revision/" in self.path and "revision" in hub.failures:
+            return hub.failures["revision"]
         return hub.failures.get(name) or hub.failures.get("file" if name else "listing")
 
     def _info(self, files, _):
@@ -64,9 +67,13 @@ class _Handler(BaseHTTPRequestHandler):
         self._send(200, {}, {"Code": 200, "Success": True, "Data": {"Files": entries}})
 
     def _file(self, files, name):
+        headers = {"ETag": f'"{_sha(files[name])}"', "X-Repo-Commit": commit_of(files)}
+        start = re.fullmatch(r"bytes=0-(\d+)", self.headers["Range"] or "")
+        if start and "/resolve/" in self.path:
+            return self._send(206, headers, files[name][: int(start[1]) + 1])
         if self.command == "GET":
             self.server.sent.append(name)
-        self._send(200, {"ETag": f'"{_sha(files[name])}"', "X-Repo-Commit": commit_of(files)}, files[name])
+        return self._send(200, headers, files[name])
 
     def _send(self, status, headers, content=b"{}"):
         body = content if isinstance(content, bytes) else json.dumps(content).encode()
@@ -87,6 +94,10 @@ _ROUTES = {
     rf"/api/v1/models/{_REPO}/repo/files": _Handler._modelscope_tree,
     rf"/api/v1/models/{_REPO}/repo": _Handler._file,
 }
+
+
+def files_of(folder):
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def _sha(content):

@@ -12,7 +12,7 @@ from tests.checkpoint.adapters import random_adapter, write_archive
 from tests.checkpoint.gguf_files import write_gguf
 from tests.checkpoint.helpers import INDEX, edit_json, refused
 from tests.checkpoint.hub_user import User
-from tests.checkpoint.mock_hub import MockHub
+from tests.checkpoint.mock_hub import files_of
 from tests.support.commands import adjudge
 from tests.support.decoders import random_decoder
 
@@ -35,9 +35,46 @@ def test_a_quantization_or_a_file_name_picks_one_model(wanted, expected):
     assert pick_gguf("repo", [*REPO, "README.md"], wanted) == expected
 
 
+WHOLE, SPLIT = "m-q4_k_m.gguf", [f"m-q4_k_m-{i:05}-of-00002.gguf" for i in (1, 2)]
+NESTED = [f"Q4_K_M/{name}" for name in SPLIT]
+
+
+@pytest.mark.parametrize(
+    ("present", "wanted", "expected"),
+    [
+        *(([*SPLIT, WHOLE, "m-q8_0.gguf"], wanted, [WHOLE]) for wanted in (None, "Q4_K_M", "m-q4_k_m", WHOLE)),
+        ([*NESTED, WHOLE], None, [WHOLE]),
+        ([*SPLIT, WHOLE], SPLIT[1], SPLIT),
+        ([*NESTED, WHOLE], SPLIT[0], NESTED),
+        ([*SPLIT, "m-q4_k_m-00001-of-00001.gguf"], None, ["m-q4_k_m-00001-of-00001.gguf"]),
+        (["m-Q2_K.gguf", "m-Q2_K-00001-of-00002.gguf"], None, ["m-Q2_K.gguf"]),
+    ],
+)
+def test_a_model_that_is_both_whole_and_split_is_one_choice(present, wanted, expected):
+    assert pick_gguf("repo", present, wanted) == expected
+
+
+@pytest.mark.parametrize("kind", ["mtp", "dflash", "eagle3", "dspark", "MTP"])
+@pytest.mark.parametrize("pattern", ["{}-m-{}.gguf", "extras/{}-m-{}.gguf", "m-{}-{}.gguf", "{}/m-{}.gguf"])
+@pytest.mark.parametrize("quant", ["Q8_0", "Q5_K_M"])
+def test_a_draft_is_picked_only_by_its_name(kind, pattern, quant):
+    drafts = [pattern.format(kind, each) for each in ("Q4_K_M", quant)]
+    present = [*drafts, f"m-{quant}.gguf"]
+    assert pick_gguf("repo", present, None) == pick_gguf("repo", present, quant) == present[-1:]
+    assert pick_gguf("repo", present, drafts[1]) == drafts[1:]
+
+
+def test_a_whole_model_may_have_a_drafts_word_in_its_name():
+    present = ["m-MTP-Q4_K_M.gguf", "m-MTP-Q8_0.gguf", "mtp-m-Q4_K_M.gguf"]
+    assert (pick_gguf("repo", present, None), pick_gguf("repo", present, "q8_0")) == (present[:1], present[1:2])
+
+
 @pytest.mark.parametrize(
     ("present", "wanted", "fragments"),
     [
+        (["mtp-m-Q8_0.gguf"], None, ["only GGUFs that draft for another model"]),
+        (["mtp-m-Q8_0.gguf", "m-F16.gguf"], "Q8_0", ["no GGUF file for 'Q8_0'", "colon: 'm-F16'"]),
+        (["a/m.gguf", "b/m-00001-of-00002.gguf", "b/m-00002-of-00002.gguf"], None, ["several"]),
         (REPO, "Q5_K_M", ["no GGUF file for 'Q5_K_M'", "'m-Q8_0', 'm-BF16'"]),
         (["a-Q8_0.gguf", "b-Q8_0.gguf", "a-Q2_K.gguf"], None, ["several", "'a-Q8_0', 'b-Q8_0'"]),
         ([f"{i}.gguf" for i in range(50)], None, ["several", "and 38 more"]),
@@ -72,21 +109,10 @@ def test_a_missing_gguf_is_not_looked_for_on_a_hub(tmp_path, monkeypatch, source
         locate(source, None, pytest.fail)
 
 
-@pytest.fixture
-def hub():
-    server = MockHub()
-    yield server
-    server.stop()
-
-
 @pytest.fixture(params=["Hugging Face", pytest.param("ModelScope", marks=pytest.mark.full)])
 def user(request, tmp_path, hub):
     (tmp_path / "home").mkdir()
     return User(tmp_path / "home", hub, modelscope=request.param == "ModelScope")
-
-
-def files_of(folder):
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def test_only_the_chosen_gguf_is_downloaded_and_then_works_offline(tmp_path, hub, user):

@@ -2,13 +2,16 @@
 
 import json
 import os
+import shlex
 import socket
+import subprocess
+import sys
 
 import pytest
 
 from tests.checkpoint.helpers import INDEX, WEIGHTS, shard
 from tests.checkpoint.hub_user import User
-from tests.checkpoint.mock_hub import MockHub, commit_of
+from tests.checkpoint.mock_hub import commit_of
 
 LAYA = "convaiinnovations/laya"
 AGENT, CONFIGS = (
@@ -28,11 +31,9 @@ def files_of(folder, max_len, prefix=""):
 
 
 @pytest.fixture
-def hub(small):
-    server = MockHub()
-    server.repos[LAYA] = files_of(small, 100) | files_of(small, 101, "multilingual/") | CLUTTER
-    yield server
-    server.stop()
+def hub(hub, small):
+    hub.repos[LAYA] = files_of(small, 100) | files_of(small, 101, "multilingual/") | CLUTTER
+    return hub
 
 
 @pytest.fixture(params=["Hugging Face", pytest.param("ModelScope", marks=pytest.mark.full)])
@@ -120,6 +121,19 @@ def test_a_download_that_failed_part_way_is_finished_by_the_next_load(hub, user)
     assert sorted(hub.sent) == NEEDED
 
 
+@hugging_face_only
+def test_a_refusal_of_laya_gives_a_command_that_works_with_another_model(small, hub, user):
+    hub.repos["facebook/bart-large-mnli"] = files_of(small, 100)
+    hub.failures["listing"] = 403, {}
+    line, other = user.run("load", "", "facebook/bart-large-mnli")
+    assert line.startswith("DownloadError") and "adjudge ask" not in other and not hub.sent
+    hub.failures.clear()
+    program, *arguments = shlex.split(line.split("`")[1])
+    command = [sys.executable, "-m", program, *arguments, "--device", "cpu"]
+    done = subprocess.run(command, env=user.variables, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0 and "billing" in done.stdout, done.stderr
+
+
 def test_a_private_repository_needs_the_right_token(hub, user):
     hub.token, variable = "right-token", user.token_variable
     assert f"has no model {LAYA}; check the name, or set {variable}" in user.error("load", "")
@@ -142,7 +156,7 @@ def test_a_listed_file_that_the_hub_lacks_is_named_with_its_request_and_status(h
     hub.failures[WEIGHTS] = 404, {}
     line = user.error("load", "", HF_ENDPOINT=hub.url.replace("//", "//me:secret@"))
     assert f"lists {WEIGHTS} of {LAYA} but" in line and "has no model" not in line
-    assert line.endswith(f"(HTTP 404 for HEAD {hub.url}/{LAYA}/resolve/{commit_of(hub.repos[LAYA])}/{WEIGHTS})")
+    assert f"(HTTP 404 for HEAD {hub.url}/{LAYA}/resolve/{commit_of(hub.repos[LAYA])}/{WEIGHTS})" in line
 
 
 @hugging_face_only

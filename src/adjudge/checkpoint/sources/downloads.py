@@ -1,19 +1,29 @@
-"""A repository's files, from the cache or from its hub."""
+"""A repository's files, from its hub."""
 
 from collections.abc import Callable, Collection
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from adjudge.checkpoint.config import read_config, read_file
-from adjudge.checkpoint.sources.hubs import Hub, Listing
+from adjudge.checkpoint.sources.hubs import Hub
 from adjudge.checkpoint.sources.layout import (
     DECIDER_CONFIG,
     LAYA_CONFIG,
     TRANSFORMERS_CONFIG,
+    gguf_files,
+    is_gguf_name,
+    names_under,
     needed_files,
     only_gguf,
     pick_gguf,
+)
+from adjudge.checkpoint.sources.listings import Listing, write_if_possible
+from adjudge.checkpoint.sources.unknown_families import (
+    GGUF_START,
+    gguf_start,
+    refuse_by_config,
+    refuse_by_files,
+    refuse_in_listing,
 )
 from adjudge.checkpoint.weights.fp8 import tile_shape
 from adjudge.checkpoint.weights.gguf import UnsupportedTypeError, read_part
@@ -26,58 +36,61 @@ Vet = Callable[[Path], object]
 
 @dataclass(frozen=True)
 class Wanted:
-    """One model of a repository. Both ways to get it give its folder, or its GGUF's first part."""
+    """One model of a repository. In the methods, `model` is the path in it of a folder or a GGUF's first part."""
 
     hub: Hub
     repo: str
     subfolders: list[str]  # where to look, in order
     gguf: str | None = None  # a file's or a quantization's name
 
-    def cached(self) -> Path | None:
-        for root in self.hub.cached_copies(self.repo):
-            present = {path.relative_to(root).as_posix() for path in root.rglob("*") if path.is_file()}
-            with suppress(CheckpointError):  # the hub may have what this copy lacks
-                model, needed = self._select(present)
-                if present.issuperset(needed) and present.issuperset(_shards(root, needed)):
-                    return root / model
-        return None
-
     def download(self, vet: Vet) -> Path:
         listing = self.hub.list_files(self.repo)
-        present = listing.files
-        model, needed = self._select(present)
-        self._require(present, needed)
+        path = self.fetch_model(listing, *self.select(listing.files), vet)
+        self.hub.mark_newest(listing)
+        return path
+
+    def fetch_model(self, listing: Listing, model: str, needed: list[str], vet: Vet) -> Path:
+        """Refuse what will not run as early as it can be told, and fetch the weights last."""
+        start = self.hub.read_start(listing, model, GGUF_START) if is_gguf_name(model) else b""
+        if start or not is_gguf_name(model):  # any other GGUF is judged after its download
+            refuse_in_listing(listing, model, start)
         small = [name for name in needed if not name.lower().endswith((".safetensors", ".gguf"))]
-        if any(PurePosixPath(name).name in (LAYA_CONFIG, TRANSFORMERS_CONFIG) for name in small):
+        names = names_under(small, model)
+        if LAYA_CONFIG in names:
+            self._require(listing, needed)
+        if LAYA_CONFIG in names or TRANSFORMERS_CONFIG in names:
             folder = self._fetch(listing, [name for name in small if name.endswith("config.json")]) / model
+            refuse_by_config(self.repo, folder)
             vet(folder)
             tile_shape(folder / TRANSFORMERS_CONFIG)
-        if small:  # weights come last: a copy that has them counts as whole, so it must have the optional files by then
-            root = self._fetch(listing, small)
-            needed += _shards(root, needed)
-            self._require(present, needed)
-        root = self._fetch(listing, needed)
-        self.hub.mark_newest(listing)
-        return root / model
+        self._require(listing, needed)
+        if small:
+            needed = needed + shards(self._fetch(listing, small), needed)
+            self._require(listing, needed)
+        path = placed(self._fetch(listing, needed), model, needed)
+        refuse_in_listing(listing, model, gguf_start(path))
+        return path
 
-    def _select(self, present: Collection[str]) -> tuple[str, list[str]]:
+    def select(self, present: Collection[str]) -> tuple[str, list[str]]:
+        """Judge from a repository's files which model is meant, and which files it needs besides its shards."""
         if self.gguf is not None or ("" in self.subfolders and only_gguf(present)):
-            parts = pick_gguf(self.repo, present, self.gguf)
-            beside = PurePosixPath(parts[0]).with_name(DECIDER_CONFIG).as_posix()
-            return parts[0], parts + [beside] * (beside in present)
+            first = pick_gguf(self.repo, present, self.gguf)[0]
+            return first, gguf_files(first, present)
         for subfolder in self.subfolders:
             if needed := needed_files(present, subfolder):
                 return subfolder, needed
+        refuse_by_files(self.repo, present)
         raise no_model(self.repo, self.subfolders[-1])
 
-    def _require(self, present: Collection[str], needed: list[str]) -> None:
-        if missing := [name for name in needed if name not in present]:
-            more = f" and {len(missing) - 4} more" if len(missing) > 4 else ""
-            raise CheckpointError(f"{self.repo} lacks {', '.join(missing[:4])}{more}, which adjudge needs")
+    def _require(self, listing: Listing, needed: list[str]) -> None:
+        missing = [name for name in needed if name not in listing.files]
+        if missing:
+            raise CheckpointError(f"{self.repo} lacks {some(missing)}, which adjudge needs")
 
     def _fetch(self, listing: Listing, files: list[str]) -> Path:
         """A hub's library trusts whatever its cache holds, so a damaged file has to be asked for by name."""
         root = self.hub.download(listing, files)
+        self.hub.keep_listing(listing, root)
         damaged = [name for name in files if not _parses(root / name)]
         return self.hub.download(listing, damaged, replace=True) if damaged else root
 
@@ -88,7 +101,24 @@ def no_model(where: str, subfolder: str) -> CheckpointError:
     return CheckpointError(f"{where} holds no model: it has no {LAYA_CONFIG}, {TRANSFORMERS_CONFIG} or GGUF file")
 
 
-def _shards(root: Path, needed: list[str]) -> list[str]:
+def placed(root: Path, model: str, files: list[str]) -> Path:
+    """Return a model's local path. A GGUF in a subfolder first gets copies of its files at the root beside it."""
+    path = root / model
+    if is_gguf_name(model) and path.parent != root:
+        for name in files:
+            if "/" not in name:
+                write_if_possible(path.with_name(name), read_file(root / name))
+        if DECIDER_CONFIG in files and not path.with_name(DECIDER_CONFIG).exists():
+            raise CheckpointError(f"{path} needs a copy of {DECIDER_CONFIG} beside it; make that folder writable")
+    return path
+
+
+def some(names: list[str]) -> str:
+    """The first few names, for a message."""
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+
+
+def shards(root: Path, needed: list[str]) -> list[str]:
     indexes = (name for name in needed if name.endswith(SHARD_INDEX))
     return [index.removesuffix(SHARD_INDEX) + shard for index in indexes for shard in shard_names(root / index)]
 

@@ -21,10 +21,16 @@ GENERATION_CONFIG = "generation_config.json"
 SPECIAL_TOKENS = "special_tokens_map.json"
 TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 TOKENIZER_EXTRAS = (TOKENIZER_CONFIG, SPECIAL_TOKENS, GENERATION_CONFIG, *TEMPLATE_FILES.values())
+GGUF_TOKENIZER_FILES = (TOKENIZER, TOKENIZER_CONFIG, TEMPLATE_FILES["default"])
 
 _LAYA_FILES = (LAYA_CONFIG, "encoder/config.json", "tokenizer/tokenizer.json", "tokenizer/tokenizer_config.json")
 _DEFAULT_QUANTS = ("Q4_K_M", "Q4_0", "Q8_0", "F16", "BF16")
 _NOT_A_MODEL = re.compile(r"mmproj|imatrix\.gguf|^\.", re.IGNORECASE)
+# llama.cpp's names for the small models that draft tokens for a larger one. Only as a prefix is such a word certain:
+# a whole model may be called NAME-MTP too.
+_DRAFT_KINDS = ("mtp", "dflash", "eagle3", "dspark")
+_DRAFT_PREFIXES = tuple(f"{kind}-" for kind in _DRAFT_KINDS)
+_DRAFT_WORD = re.compile(rf"(?<![^\W_])({'|'.join(_DRAFT_KINDS)}|draft)(?![^\W_])", re.IGNORECASE)
 _LISTED = 12
 
 
@@ -34,7 +40,7 @@ def needed_files(present: Collection[str], subfolder: str) -> list[str]:
     Shards are left out: their index names them.
     """
     prefix = f"{subfolder}/" if subfolder else ""
-    names = {name.removeprefix(prefix) for name in present if name.startswith(prefix)}
+    names = names_under(present, subfolder)
     weights = SHARD_INDEX if SHARD_INDEX in names and SINGLE_FILE not in names else SINGLE_FILE
     optional = [name for name in (*TOKENIZER_EXTRAS, *DECISION_FILES) if name in names]
     if LAYA_CONFIG in names:
@@ -46,6 +52,12 @@ def needed_files(present: Collection[str], subfolder: str) -> list[str]:
     else:
         needed = []
     return [prefix + name for name in needed]
+
+
+def names_under(present: Collection[str], subfolder: str) -> set[str]:
+    """The paths that lie in `subfolder`, relative to it."""
+    prefix = f"{subfolder}/" if subfolder else ""
+    return {name.removeprefix(prefix) for name in present if name.startswith(prefix)}
 
 
 def is_adapter(present: Collection[str]) -> bool:
@@ -62,22 +74,47 @@ def only_gguf(present: Collection[str]) -> bool:
 
 def pick_gguf(where: str, present: Collection[str], wanted: str | None) -> list[str]:
     """The parts of the GGUF that a file name or a quantization's name selects, or of the usual choice."""
-    models = _gguf_models(present)
+    files = _gguf_models(present)
+    if not files:
+        raise CheckpointError(f"{where} has no GGUF file; leave out {quote(f':{wanted}')}")
+    models = [file for file in files if not PurePosixPath(file).name.startswith(_DRAFT_PREFIXES)]
+    certain = [model for model in models if not _DRAFT_WORD.search(model)]
     if wanted is not None:
-        found = _matching(models, wanted)
-    elif len(models) == 1:
-        found = models
+        found = _named(files, wanted) or _labelled(certain, wanted) or _labelled(models, wanted)
     else:
-        found = next(filter(None, (_matching(models, quant) for quant in _DEFAULT_QUANTS)), models)
+        usual = certain or models
+        found = next(filter(None, (_labelled(usual, quant) for quant in _DEFAULT_QUANTS)), usual)
+    found = _without_copies(found, present)
     if len(found) == 1:
         return part_names(found[0])
     if not models:
-        raise CheckpointError(f"{where} has no GGUF file; leave out {quote(f':{wanted}')}")
-    choices = found or models
+        raise CheckpointError(f"{where} has only GGUFs that draft for another model, such as {quote(files[0], 80)}")
+    choices = found or _without_copies(models, present)
     listed = ", ".join(quote(gguf_name(name), 80) for name in choices[:_LISTED])
     more = f" and {len(choices) - _LISTED} more" if len(choices) > _LISTED else ""
     problem = "several GGUF files that fit" if found else f"no GGUF file for {quote(wanted)}"
     raise CheckpointError(f"{where} has {problem}; name one after a colon: {listed}{more}")
+
+
+def gguf_files(first: str, present: Collection[str]) -> list[str]:
+    """A GGUF's parts and, for a decider, its config and the tokenizer that it was trained with.
+
+    Those lie beside it, or at the root if each quantization has a folder.
+    """
+    for folder in PurePosixPath(first).parent, PurePosixPath():
+        if (folder / DECIDER_CONFIG).as_posix() in present:
+            beside = [(folder / name).as_posix() for name in (DECIDER_CONFIG, *GGUF_TOKENIZER_FILES)]
+            return part_names(first) + [name for name in beside if name in present]
+    return part_names(first)
+
+
+def is_gguf_name(name: str) -> bool:
+    return name.lower().endswith(".gguf")
+
+
+def may_be_draft(file: str, present: Collection[str]) -> bool:
+    """Whether a GGUF is named like a draft while another one is not."""
+    return bool(_DRAFT_WORD.search(file)) and not all(map(_DRAFT_WORD.search, _gguf_models(present)))
 
 
 def gguf_name(file: str) -> str:
@@ -86,16 +123,35 @@ def gguf_name(file: str) -> str:
 
 def _gguf_models(present: Collection[str]) -> list[str]:
     """The first part of each model, be that part present or not."""
-    files = (name for name in present if name.lower().endswith(".gguf"))
+    files = (name for name in present if is_gguf_name(name))
     return sorted({part_names(name)[0] for name in files if not _NOT_A_MODEL.search(PurePosixPath(name).name)})
 
 
-def _matching(models: list[str], wanted: str) -> list[str]:
+def _named(models: list[str], wanted: str) -> list[str]:
+    """The models that have `wanted` as their path, as their file name, or as that name without its ending."""
     first = part_names(wanted)[0]
-    # Q4_K must not select Q4_K_M, nor F16 select BF16.
-    label = re.compile(rf"(?<![^\W_]){re.escape(gguf_name(wanted))}(?!\w)", re.IGNORECASE)
     return (
         [model for model in models if model == first]
+        or [model for model in models if PurePosixPath(model).name == first]
         or [model for model in models if gguf_name(model) == gguf_name(wanted)]
-        or [model for model in models if label.search(gguf_name(model))]
     )
+
+
+def _labelled(models: list[str], wanted: str) -> list[str]:
+    # Q4_K must not select Q4_K_M, nor F16 select BF16.
+    label = re.compile(rf"(?<![^\W_]){re.escape(gguf_name(wanted))}(?!\w)", re.IGNORECASE)
+    return [model for model in models if label.search(gguf_name(model))]
+
+
+def _without_copies(models: list[str], present: Collection[str]) -> list[str]:
+    """Of a model that is there both whole and split, keep the form that is complete and has the fewest parts."""
+
+    def cost(model: str) -> tuple[bool, int]:
+        parts = part_names(model)
+        return any(part not in present for part in parts), len(parts)
+
+    def same(one: str, other: str) -> bool:
+        outer, inner = sorted(PurePosixPath(model).parent for model in (one, other))
+        return gguf_name(one).lower() == gguf_name(other).lower() and inner.is_relative_to(outer)
+
+    return [one for one in models if not any(same(one, other) and cost(other) < cost(one) for other in models)]

@@ -5,7 +5,9 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from adjudge.checkpoint.sources.copies import cached_copy
 from adjudge.checkpoint.sources.downloads import Vet, Wanted, no_model
+from adjudge.checkpoint.sources.hub_errors import http_status
 from adjudge.checkpoint.sources.hubs import current_hub
 from adjudge.checkpoint.sources.layout import (
     ADAPTER_CONFIG,
@@ -16,6 +18,10 @@ from adjudge.checkpoint.sources.layout import (
     only_gguf,
     pick_gguf,
 )
+from adjudge.checkpoint.sources.unknown_families import (
+    refuse_by_files,
+    refuse_on_disk,
+)
 from adjudge.checkpoint.weights.adapter import read_adapter_config
 from adjudge.checkpoint.weights.gguf import part_names
 from adjudge.checkpoint.weights.gguf_header import MAGIC
@@ -25,6 +31,10 @@ from adjudge.errors import CheckpointError, DownloadError, SettingError, quote
 DEFAULT_MODEL = "convaiinnovations/laya"
 VARIANTS = ("english", "multilingual", "typed-decisions")
 
+_WITHOUT_LAYA = (
+    "To go on with another model, name it: `adjudge ask facebook/bart-large-mnli "
+    '--state "I was charged twice." --question "Which team?" --option billing --option technical`'
+)
 _VARIANT_ALIASES = {
     **dict.fromkeys(("en", "laya", "default"), "english"),
     **dict.fromkeys(("multi", "ml", "laya-multilingual"), "multilingual"),
@@ -82,6 +92,12 @@ def find(
     source: Source | None, variant: str | None, vet: Vet, refresh: bool = False, revision: str | None = None
 ) -> Location:
     """`locate`, but an adapter is left as it is."""
+    location = _find(source, variant, vet, refresh, revision)
+    refuse_on_disk(location.folder, location.file)
+    return location
+
+
+def _find(source: Source | None, variant: str | None, vet: Vet, refresh: bool, revision: str | None) -> Location:
     text = DEFAULT_MODEL if source is None else os.fspath(source)
     variant = None if variant is None else canonical_variant(variant)
     if path := _existing(text):
@@ -100,7 +116,12 @@ def find(
         repo, variant = DEFAULT_MODEL, variant or _VERDICT_EXPORTS[repo]
     name = repo.partition("/")[2]
     wanted = Wanted(current_hub(revision or None), repo, _subfolders(name, variant), gguf or None)
-    path = (None if refresh else wanted.cached()) or wanted.download(vet)
+    try:
+        path = (None if refresh else cached_copy(wanted, vet)) or wanted.download(vet)
+    except DownloadError as error:
+        if repo.startswith(DEFAULT_MODEL) and http_status(error):  # a hub that answers may deliver other models
+            raise DownloadError(f"{error}. {_WITHOUT_LAYA}") from error
+        raise
     return Location(_name(name, variant), path) if path.is_dir() else _gguf(path, variant)
 
 
@@ -168,4 +189,5 @@ def _local(path: Path, variant: str | None, gguf: str | None) -> Location:
             f"{path} is one of Verdict's ONNX exports; use the checkpoint that it was made from: "
             f"{DEFAULT_MODEL}, with --variant multilingual for laya-multilingual"
         )
+    refuse_by_files(path, present)
     raise no_model(str(path), subfolders[-1])

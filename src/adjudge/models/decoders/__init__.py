@@ -115,7 +115,8 @@ def is_decoder(location: Location) -> bool:
         settings = read_config(location.folder / TRANSFORMERS_CONFIG, dict[str, Any])
     except CheckpointError:
         return False
-    causal = "ForCausalLM" in str(settings.get("architectures")) or "text_config" in settings
+    classes = str(settings.get("architectures"))
+    causal = "ForCausalLM" in classes or "LMHeadModel" in classes or "text_config" in settings
     return causal or model_type(settings) in ARCHITECTURES
 
 

@@ -1,0 +1,113 @@
+"""Refusing the decision models of families that adjudge does not run.
+
+Most are an ordinary language model with one more file, so they would load as a chat model and answer wrongly.
+"""
+
+import struct
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from adjudge.checkpoint.config import read_config
+from adjudge.checkpoint.sources.layout import (
+    DECISION_FILES,
+    LAYA_CONFIG,
+    TRANSFORMERS_CONFIG,
+    is_gguf_name,
+    names_under,
+)
+from adjudge.checkpoint.sources.listings import Listing
+from adjudge.errors import CheckpointError, quote
+
+# Converters write these settings before the vocabulary, which is the only long part of a header.
+GGUF_START = 2**18
+
+# The families, by a file or a key of config.json that only they have. The more telling file of a family comes first.
+_FILES = {
+    "readout.json": "Base Labs",
+    "joint_config.json": "pplx-decider",
+    "decision_config.json": "pplx-decider or d3",
+    "readout.safetensors": "pplx-decider or d3",
+    "joint_head_config.json": "Clef",
+    "joint_head.safetensors": "Clef",
+    "schema_config.json": "Nimble",
+    "lev_release.json": "Lev",
+    "helper/shim.py": "OpenJev",
+    "h2o_lightning_shim.py": "H2O-Lightning",
+    "julia_config.json": "Julia",
+}
+_CONFIG_KEYS = {"modeling_overrides": "Base Labs", "decision_format": "vLLM Decision 2"}
+_FIX = "use Laya, Kev, decider, an NLI classifier or a chat model"
+_KNOWN_FILES = (*DECISION_FILES, LAYA_CONFIG)
+
+
+def refuse_on_disk(folder: Path, file: Path | None) -> None:
+    """Judge a local model: a folder, or the GGUF `file` in it."""
+    if file is None or not gguf_decides(file, gguf_start(file)):
+        refuse_by_files(file or folder, [name for name in (*_FILES, *_KNOWN_FILES) if (folder / name).exists()])
+        refuse_by_config(file or folder, folder)
+
+
+def refuse_in_listing(listing: Listing, model: str, start: bytes) -> None:
+    """Judge the folder or GGUF `model` of a repository. `start` is a GGUF's beginning."""
+    if not is_gguf_name(model):
+        refuse_by_files(listing.repo, names_under(listing.files, model))
+    elif not gguf_decides(f"{listing.repo}:{model}", start):
+        refuse_by_files(listing.repo, names_under(listing.files, model.rpartition("/")[0]) | listing.files)
+
+
+def refuse_by_files(where: object, names: Collection[str]) -> None:
+    """`names` are relative to the model's folder. A family that runs is told by its own file, whatever lies beside."""
+    if any(name in names for name in _KNOWN_FILES):
+        return
+    for name, family in _FILES.items():
+        if name in names:
+            raise _unknown(where, family, f"it has {name}")
+
+
+def refuse_by_config(where: object, folder: Path) -> None:
+    try:
+        settings = read_config(folder / TRANSFORMERS_CONFIG, dict[str, Any])
+    except CheckpointError:  # a model that needs this file reports it
+        return
+    for key, family in _CONFIG_KEYS.items():
+        if settings.get(key):
+            raise _unknown(where, family, f"its {TRANSFORMERS_CONFIG} has {key}")
+
+
+def gguf_decides(where: object, start: bytes) -> bool:
+    """Whether the GGUF that begins with `start` names its own decision family. Raises if adjudge does not run that."""
+    if _gguf_string(start, "adjudge.decision.family") is not None:
+        return True
+    family = _gguf_string(start, f"{_gguf_string(start, 'general.architecture')}.decision.type")
+    if family == "laya":
+        raise CheckpointError(f"{where} is a GGUF of the family 'laya', which runs only from safetensors; {_FIX}")
+    if family not in (None, "kev"):
+        raise CheckpointError(
+            f"{where} is not a decision model that adjudge can read: its family is {quote(family)}; "
+            "use a Kev, decider or chat model"
+        )
+    return family is not None
+
+
+def gguf_start(file: Path) -> bytes:
+    """Empty for a file that cannot be read, which the reader of the whole file then reports."""
+    try:
+        with file.open("rb") as content:
+            return content.read(GGUF_START)
+    except OSError:
+        return b""
+
+
+def _gguf_string(start: bytes, key: str) -> str | None:
+    """Find a setting in a header that may be cut short: the key's length, the key, type 8, a length and the text."""
+    name = key.encode()
+    _, found, rest = start.partition(struct.pack("<Q", len(name)) + name + struct.pack("<I", 8))
+    end = 8 + int.from_bytes(rest[:8], "little")
+    return rest[8:end].decode(errors="replace") if found and end <= len(rest) else None
+
+
+def _unknown(where: object, family: str, sign: str) -> CheckpointError:
+    return CheckpointError(
+        f"{where} is a decision model of the family {family} ({sign}), which adjudge does not run; {_FIX}"
+    )
