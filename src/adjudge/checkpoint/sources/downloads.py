@@ -67,7 +67,8 @@ class Wanted:
         if small:
             needed = needed + shards(self._fetch(listing, small), needed)
             self._require(listing, needed)
-        path = placed(self._fetch(listing, needed), model, needed)
+        weights = [name for name in needed if name not in small]
+        path = placed(self._fetch(listing, weights), model, needed)
         refuse_in_listing(listing, model, gguf_start(path))
         return path
 

@@ -83,7 +83,7 @@ class HuggingFace:
 
     def read_start(self, listing: Listing, file: str, size: int) -> bytes:
         from huggingface_hub import constants, get_session, hf_hub_url
-        from huggingface_hub.utils import build_hf_headers
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
         url = hf_hub_url(listing.repo, file, revision=listing.commit or self.revision)
         headers = build_hf_headers() | {"Range": f"bytes=0-{size - 1}"}
@@ -110,7 +110,10 @@ class HuggingFace:
             return path.parents[name.count("/")]
 
         with ThreadPoolExecutor(_PARALLEL_FILES) as pool:
-            roots = set(tqdm(pool.map(fetch, files), desc=f"Fetching {repo}", total=len(files), unit="file"))
+            # A lone file is fetched in this thread, where Ctrl-C stops it at once.
+            fetched = pool.map(fetch, files) if len(files) > 1 else map(fetch, files)
+            progress = tqdm(fetched, desc=f"Fetching {repo}", total=len(files))  # type: ignore[no-untyped-call]
+            roots: set[Path] = set(progress)
         if len(roots) > 1:
             raise DownloadError(f"Hugging Face sent files of {repo} from different commits; try again")
         return roots.pop()
