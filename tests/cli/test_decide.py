@@ -54,6 +54,16 @@ def test_a_bad_line_gets_an_error_and_later_lines_are_answered(small):
     assert [reply["results"] for reply in replies[1::2]] == [replies[1]["results"]] * len(bad)
 
 
+def test_an_unknown_key_is_named_once_and_misnamed_instructions_fail_their_line(small):
+    odd = REQUEST | {"min_confidance": 0.5}
+    misnamed = REQUEST | {"questions": {"q": {"type": "noul", "instruction": "It is late."}}}
+    done = adjudge("decide", small, stdin="\n".join(map(json.dumps, [REQUEST | {"id": 1}, odd, odd, misnamed])))
+    plain, first, second, failed = json_lines(done)
+    assert plain["results"] == first["results"] == second["results"] and "'instruction'" in failed["error"]
+    warning, _ = done.stderr.splitlines()
+    assert warning.startswith("adjudge: line 2: the key 'min_confidance'")
+
+
 @pytest.fixture
 def conversation(small):
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)

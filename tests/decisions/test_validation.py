@@ -138,7 +138,7 @@ def test_json_is_read_in_the_encodings_that_editors_write(encoding):
         (noul({"ask": ["é", 1.0, 1e21, None]}), noul('{"ask": ["é", 1.0, 1e+21, null]}')),
         (choice(("a", 2, 2.5)), choice({"a": None, "2": "", "2.5": None})),
         (choice({"a": 0, "b": False}), choice({"a": "0", "b": "false"})),
-        (choice(["a", "b"], option_order=[0, 1], comment="ignored"), choice(["a", "b"])),
+        (choice(["a", "b"], option_order=[0, 1]), choice(["a", "b"])),
         (score([1, {"hours": 2}]), score(["1", '{"hours": 2}'])),
     ],
     ids=ascii,

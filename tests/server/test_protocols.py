@@ -220,3 +220,83 @@ def test_fields_that_a_local_model_has_no_use_for_are_accepted(server):
     for route, body in on_every_route(**extras).items():
         assert server.post(route, body).status == 200
     assert server.post("/v1/systemone", {"state": STATE, "questions": QUESTIONS, "assets": {}}).status == 200
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_an_unknown_key_is_named_in_the_reply(server, route):
+    assert "warnings" not in server.answer(route, on_every_route(model="tiny", lang="en", lang_guess="en")[route])
+    (warning,) = server.answer(route, on_every_route(alow_truncation=True)[route])["warnings"]
+    assert "'alow_truncation'" in warning and '"allow_truncation"' in warning
+
+
+@pytest.mark.parametrize("route", ["/v1/decisions", "/v1/choice", "/v1/chat/completions"])
+def test_a_key_that_only_another_route_honours_is_named(server, route):
+    assert "'min_confidence'" in server.answer(route, on_every_route(min_confidence=0.5)[route])["warnings"][0]
+
+
+def test_a_stream_and_an_array_carry_their_warnings(server):
+    bodies = on_every_route(examples=[])
+    stream = server.post("/v1/chat/completions", bodies["/v1/chat/completions"] | {"stream": True})
+    assert "'examples'" in json.loads(stream.body.splitlines()[0].removeprefix(b"data: "))["warnings"][0]
+    (warning,) = server.answer("/predict", [on_every_route()["/predict"], bodies["/predict"]])["warnings"]
+    assert warning.startswith("request 2: the key 'examples'")
+
+
+@pytest.mark.parametrize("route", ["/v1/systemone", "/v1/systemone/batch", "/predict"])
+def test_the_keys_of_a_system_one_question_are_checked(server, route):
+    body = on_every_route()[route]
+    reply = server.answer(route, body | {"questions": {"q": QUESTIONS["too_late"] | {"examples": []}}})
+    assert reply["warnings"] == ["question 'q': the key 'examples' is unknown here, and was ignored"]
+    misnamed = body | {"questions": {"q": {"type": "noul", "question": TOO_LATE}}}
+    assert_refused(server.post(route, misnamed), 400, "the key 'question'")
+
+
+def test_the_keys_of_a_decisions_body_are_checked_at_every_depth(server):
+    odd = {"note": 1}
+    questions = [
+        {"type": "predicate", "instructions": [text(TOO_LATE) | odd], "choices": []},
+        {"type": "choice", "instructions": DINNER, "choices": [{"value": "a"}, {"value": "b"} | odd]},
+        {"type": "score", "instructions": DINNER, "levels": [{"label": "a"} | odd, {"label": "b"}]},
+    ]
+    body = {"input": [{"role": "user", "content": [text(STATE) | odd]} | odd], "questions": questions}
+    assert [warning.split(":")[0] for warning in server.answer("/v1/decisions", body)["warnings"]] == [
+        *("questions[0]", "questions[0].instructions[0]", "questions[1].choices[1]", "questions[2].levels[0]"),
+        *("input[0]", "input[0].content[0]"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "key"),
+    [
+        ("/v1/decisions", {"input": STATE, "questions": [{"type": "predicate", "question": TOO_LATE}]}, "question"),
+        ("/v1/noul", {"state": STATE, "question": TOO_LATE}, "question"),
+        ("/v1/choice", {"state": STATE, "instructions": DINNER, "options": OPTIONS}, "instructions"),
+        ("/v1/noul", {"input": STATE, "claim": TOO_LATE}, "input"),
+        ("/v1/score", {"State": STATE, "question": DINNER, "levels": OPTIONS}, "State"),
+        ("/v1/chat/completions", {"stat": STATE, "claim": TOO_LATE, "messages": []}, "stat"),
+    ],
+)
+def test_a_question_or_a_state_under_another_name_is_refused(server, route, body, key):
+    assert_refused(server.post(route, body), 400, "is missing", f"the key {key!r}")
+
+
+@pytest.mark.full
+def test_no_field_of_a_real_client_earns_a_warning(server):
+    from laya import serve
+    from openai.types import decision_create_params
+    from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming
+
+    def named(route, keys):
+        body = on_every_route()[route]
+        read = {"max_len": 400, "head_max_len": 100, "min_confidence": 0.5, "stream": False, "stream_options": {}}
+        return server.answer(route, {key: read.get(key, "tiny") for key in keys} | body).get("warnings")
+
+    assert not named("/v1/systemone", serve.BODY_CONTROLS)
+    assert not named("/v1/systemone/batch", serve.BATCH_BODY_CALL_CONTROLS + serve.BATCH_BODY_ITEM_CONTROLS)
+    assert not named("/v1/decisions", decision_create_params.DecisionCreateParams.__annotations__)
+    assert not named("/v1/chat/completions", CompletionCreateParamsStreaming.__annotations__)
+    part = text(STATE) | {"prompt_cache_breakpoint": {"mode": "explicit"}}
+    call = {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}", "id": "i", "namespace": "n"}
+    items = [{"role": "user", "content": [part]}, {"role": "assistant", "content": "a", "phase": "commentary"}]
+    body = {"input": [*items, call | {"status": "completed"}], "questions": [PREDICATE | {"name": "late"}]}
+    assert "warnings" not in server.answer("/v1/decisions", body)

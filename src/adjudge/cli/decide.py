@@ -1,5 +1,6 @@
 """`adjudge decide`"""
 
+import logging
 import threading
 import time
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ from adjudge.engine.deciding.routing import Model
 from adjudge.errors import AdjudgeError, RequestError, SettingError
 
 _READ_AHEAD = 256  # documents: enough short ones to fill a GPU's batches
+_MOST_WARNINGS = 1000  # that are remembered, so that one is not repeated for each line
 
 Started = tuple[float, list[Decision] | AdjudgeError]  # when a document was read, and what became of it
 
@@ -80,10 +82,12 @@ def _start_ahead(decider: Model, documents: Iterator[Document]) -> Iterator[Star
     """Read in another thread, so that lines which are already there share batches and a lone line waits for nothing."""
     ahead: Queue[Started | Exception | None] = Queue(_READ_AHEAD)
 
+    warned: set[str] = set()
+
     def read() -> None:
         try:
             for document in documents:
-                ahead.put((time.perf_counter(), _start(decider, document)))
+                ahead.put((time.perf_counter(), _start(decider, document, warned)))
             ahead.put(None)
         except Exception as error:
             ahead.put(error)
@@ -95,10 +99,15 @@ def _start_ahead(decider: Model, documents: Iterator[Document]) -> Iterator[Star
         yield item
 
 
-def _start(decider: Model, document: Document) -> list[Decision] | AdjudgeError:
+def _start(decider: Model, document: Document, warned: set[str]) -> list[Decision] | AdjudgeError:
     try:
         decisions = []
         for place, request in document.requests():
+            for warning in request.warnings:
+                if warning not in warned:
+                    logging.getLogger("adjudge").warning("%s: %s", place, warning)
+                if len(warned) < _MOST_WARNINGS:
+                    warned.add(warning)
             try:
                 decisions.append(decider.prepare(request))
             except AdjudgeError as error:

@@ -3,6 +3,7 @@
 import json
 
 from adjudge.decisions.strict_json import MAX_DEPTH
+from adjudge.decisions.values import plain
 from adjudge.errors import RequestError, first_line
 
 # Tokenizing takes about a second for each million characters, and no model reads a hundredth of this.
@@ -20,11 +21,12 @@ class Structured(str):
 def as_content(content: object, where: str) -> str:
     """`as_text`, for a text that only a model reads."""
     text = as_text(content, where)
-    return text if isinstance(content, str) else Structured(text)
+    return text if isinstance(plain(content), str) else Structured(text)
 
 
 def as_text(content: object, where: str) -> str:
     """A string as it is; anything else as the official runtime spells it, which is Python's JSON."""
+    content = plain(content)
     text = content if isinstance(content, str) else _as_json(content, where)
     if len(text) > MAX_CHARACTERS:
         raise RequestError(f"{where} has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}")
@@ -38,7 +40,11 @@ def as_text(content: object, where: str) -> str:
 
 def _as_json(content: object, where: str) -> str:
     try:
-        text = _ENCODER.encode(content)
+        try:
+            text = _ENCODER.encode(content)
+        except TypeError:  # only now is the walk worth its time
+            content = _plain_throughout(content)
+            text = _ENCODER.encode(content)
     except RecursionError as error:
         raise _too_deep(where) from error
     except (TypeError, ValueError) as error:
@@ -48,6 +54,18 @@ def _as_json(content: object, where: str) -> str:
     if nests_deeper(content, MAX_DEPTH):
         raise _too_deep(where)
     return text
+
+
+def _plain_throughout(content: object) -> object:
+    content = plain(content)
+    if isinstance(content, list | tuple):
+        return [_plain_throughout(item) for item in content]
+    if not isinstance(content, dict):
+        return content
+    members = {plain(key): _plain_throughout(value) for key, value in content.items()}
+    if len(members) < len(content):
+        raise ValueError("two keys of an object have the same value")
+    return members
 
 
 def nests_deeper(content: object, depth: int) -> bool:

@@ -7,6 +7,8 @@ from typing import Any, Literal, get_args
 import msgspec
 
 from adjudge.decisions.content import as_content, as_text
+from adjudge.decisions.keys import CRITERIA_NAMES, INSTRUCTIONS_NAMES, refuse_misnamed, unknown_keys
+from adjudge.decisions.values import plain
 from adjudge.errors import RequestError, quote
 
 QuestionType = Literal["choice", "score", "noul"]
@@ -16,6 +18,7 @@ _BUCKET_SIZES = ("2", "3-5", "6-10", "11+")
 _BUCKET_LIMITS = (2, 5, 10)  # the most options in each
 BUCKETS = frozenset(f"{kind}:{size}" for kind in QUESTION_TYPES for size in _BUCKET_SIZES)
 
+_KEYS = frozenset(["type", "instructions", "criteria", "labels", "option_order"])
 _NOUL_KEYS = ("false", "true")
 
 
@@ -53,22 +56,32 @@ class Question(msgspec.Struct, frozen=True):
 def parse_question(question_id: str, definition: object) -> Question:
     try:
         if not isinstance(definition, Mapping):
-            raise RequestError('it must be an object, such as {"type": "noul", "instructions": "Is it urgent?"}')
-        kind = definition.get("type")
+            raise RequestError('it must be an object, such as {"type": "noul", "instructions": "It is urgent."}')
+        kind = plain(definition.get("type"))
         if not isinstance(kind, str) or kind not in QUESTION_TYPES:
             problem = "it has no type" if kind is None else f"the type {quote(kind)} is unknown"
             raise RequestError(f'{problem}; use "choice", "score", or "noul" for yes/no')
-        criteria, labels = definition.get("criteria"), definition.get("labels")
+        refuse_misnamed(definition, "instructions", INSTRUCTIONS_NAMES)
+        criteria, labels = plain(definition.get("criteria")), definition.get("labels")
         if kind == "noul":
             options = _noul_options(criteria, labels)
         elif labels is not None:
             raise RequestError('"labels" is for noul questions; put the options in "criteria"')
         else:
+            refuse_misnamed(definition, "criteria", CRITERIA_NAMES)
             options = _choice_options(criteria) if kind == "choice" else _score_options(criteria)
-        instructions = _instructions(definition.get("instructions"), question_id)
+        instructions = _instructions(plain(definition.get("instructions")), question_id)
         return Question(question_id, kind, instructions, options, _order(definition.get("option_order"), len(options)))
     except RequestError as error:
         raise RequestError(f"question {quote(question_id)}: {error}") from None
+
+
+def question_warnings(question_id: str, definition: Mapping[Any, Any]) -> list[str]:
+    """Return a warning for each key that `parse_question` passes over."""
+    if _KEYS.issuperset(definition):
+        return []
+    asked = ' (asked by its id, since it has no "instructions")' if definition.get("instructions") is None else ""
+    return unknown_keys(definition, _KEYS, f"question {quote(question_id)}{asked}")
 
 
 def _instructions(content: object, question_id: str) -> str:
@@ -81,7 +94,7 @@ def _instructions(content: object, question_id: str) -> str:
 
 
 def _description(content: object) -> str:
-    return "" if content is None else as_content(content, "a description")
+    return "" if plain(content) is None else as_content(content, "a description")
 
 
 def _choice_options(criteria: object) -> tuple[Option, ...]:
@@ -90,7 +103,8 @@ def _choice_options(criteria: object) -> tuple[Option, ...]:
     pairs = criteria.items() if isinstance(criteria, Mapping) else ((label, None) for label in criteria)
     options = []
     spellings: set[str] = set()
-    for label, description in pairs:
+    for given, description in pairs:
+        label = plain(given)
         if not isinstance(label, str | int | float):
             raise RequestError(f"the label {quote(label)} must be a string, a number or a boolean")
         # A boolean is "true" as an answer's key, and "True" to the official runtime's prompt.
@@ -105,7 +119,7 @@ def _choice_options(criteria: object) -> tuple[Option, ...]:
 def _score_options(criteria: object) -> tuple[Option, ...]:
     if not isinstance(criteria, list | tuple) or not criteria:
         raise RequestError('"criteria" must be a list of at least one level, the lowest first')
-    if any(level is None for level in criteria):
+    if any(plain(level) is None for level in criteria):
         raise RequestError("a level is null; describe each one")
     return tuple(Option(str(i), f"level {i}", as_content(level, "a level")) for i, level in enumerate(criteria))
 
@@ -114,18 +128,23 @@ def _noul_options(criteria: Any, labels: Any) -> tuple[Option, ...]:
     if criteria is None and labels is None:
         return _PLAIN_NOUL
     criteria = {} if criteria is None else criteria
-    if not isinstance(criteria, Mapping) or any(str(key).lower() not in _NOUL_KEYS for key in criteria):
+    if not isinstance(criteria, Mapping) or any(_noul_key(key) not in _NOUL_KEYS for key in criteria):
         raise RequestError('"criteria" of a noul must be an object that describes "true", "false" or both, or absent')
-    descriptions = {str(key).lower(): _description(content) for key, content in criteria.items()}
+    descriptions = {_noul_key(key): _description(content) for key, content in criteria.items()}
     if len(descriptions) < len(criteria):
         raise RequestError('"criteria" has "true" or "false" twice, in different letter case; keep one')
     words = _NOUL_KEYS if labels is None else _noul_words(labels)
     return tuple(Option(key, word, descriptions.get(key, "")) for key, word in zip(_NOUL_KEYS, words, strict=True))
 
 
+def _noul_key(key: object) -> str:
+    return str(plain(key)).lower()
+
+
 def _noul_words(labels: object) -> tuple[str, str]:
-    if isinstance(labels, Mapping) and len(labels) == 2 and all(isinstance(labels.get(k), str) for k in _NOUL_KEYS):
-        false, true = (as_text(labels[key], '"labels"').strip() for key in _NOUL_KEYS)
+    words = {plain(key): plain(word) for key, word in labels.items()} if isinstance(labels, Mapping) else {}
+    if len(words) == 2 and all(isinstance(words.get(key), str) for key in _NOUL_KEYS):
+        false, true = (as_text(words[key], '"labels"').strip() for key in _NOUL_KEYS)
         if false and true and false != true:
             return false, true
     raise RequestError('"labels" must map "false" and "true" to two different words')
@@ -134,6 +153,8 @@ def _noul_words(labels: object) -> tuple[str, str]:
 def _order(order: object, count: int) -> tuple[int, ...] | None:
     if order is None:
         return None
-    if isinstance(order, list | tuple) and all(type(i) is int for i in order) and sorted(order) == list(range(count)):
-        return tuple(order)
+    order = plain(order)
+    slots = tuple(map(plain, order)) if isinstance(order, list | tuple) else ()
+    if all(type(slot) is int for slot in slots) and sorted(slots) == list(range(count)):
+        return slots
     raise RequestError(f'"option_order" must hold each number from 0 to {count - 1} once')

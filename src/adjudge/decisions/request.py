@@ -1,16 +1,30 @@
 """The one request that every command, route and Python call becomes."""
 
+import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import msgspec
 
 from adjudge.decisions.content import as_content, as_text
-from adjudge.decisions.questions import BUCKETS, Question, parse_question
+from adjudge.decisions.keys import STATE_NAMES, refuse_misnamed, unknown_keys
+from adjudge.decisions.questions import BUCKETS, Question, parse_question, question_warnings
+from adjudge.decisions.values import plain
 from adjudge.errors import RequestError, quote
 
+SYSTEM_ONE_KEYS = frozenset(
+    [
+        *("state", "questions", "min_confidence", "priority", "lang", "lang_guess"),
+        *("allow_truncation", "max_len", "head_max_len"),
+        *("model", "task", "keep_alive"),  # for a server: `task` picks a variant of Laya, and the last is Ollama's
+        "id",  # the caller's own, as in laya.cpp's request files
+    ]
+)
+
 _NO_LANGUAGE = ("", "c", "posix", "und", "zxx", "mul")
+
+_log = logging.getLogger("adjudge")
 
 
 class Budget(msgspec.Struct, frozen=True):
@@ -36,20 +50,27 @@ class Request(msgspec.Struct, frozen=True):
     min_confidence: Mapping[str, float] | None = None  # by bucket, or "default"
     priority: int = 0
     language: str | None = None  # the state's, by the caller's word, such as "de"
+    warnings: tuple[str, ...] = ()  # of the keys that were ignored; each way in shows them in its own way
 
 
 def parse_request(body: object) -> Request:
-    """Validate the System One form. Other keys, such as `model`, are left to the caller."""
+    """Validate the System One form. `model` is left to the caller."""
     if not isinstance(body, Mapping):
         raise RequestError('a request must be an object with "state" and "questions"')
+    refuse_misnamed(body, "state", STATE_NAMES)
     _require(body.get("state"))
-    return build_request(body["state"], parse_questions(body.get("questions")), body)
+    warnings = unknown_keys(body, SYSTEM_ONE_KEYS)
+    questions = parse_questions(body.get("questions"), warnings.append)
+    return build_request(body["state"], questions, body, warnings)
 
 
-def build_request(state: object, questions: tuple[Question, ...], controls: Mapping[Any, Any]) -> Request:
+def build_request(
+    state: object, questions: tuple[Question, ...], controls: Mapping[Any, Any], warnings: Sequence[str] = ()
+) -> Request:
     """`controls` is a body of any protocol: they all name budgets, priority and language alike."""
+    state = plain(state)
     _require(state)
-    allow_truncation = controls.get("allow_truncation")
+    allow_truncation = plain(controls.get("allow_truncation"))
     if allow_truncation is not None and not isinstance(allow_truncation, bool):
         raise RequestError('"allow_truncation" must be true or false')
     return Request(
@@ -60,19 +81,23 @@ def build_request(state: object, questions: tuple[Question, ...], controls: Mapp
         min_confidence=_thresholds(controls.get("min_confidence")),
         priority=_integer(controls, "priority", -(2**31)) or 0,
         language=_language(controls, "lang") or _language(controls, "lang_guess"),
+        warnings=tuple(warnings),
     )
 
 
-def parse_questions(definitions: object) -> tuple[Question, ...]:
+def parse_questions(definitions: object, warn: Callable[[str], object] = _log.warning) -> tuple[Question, ...]:
+    """Validate questions by id. `warn` gets a line for each key that is ignored."""
     if not isinstance(definitions, Mapping):
         raise RequestError('"questions" must be an object that maps an id to each question')
     questions: dict[str, Question] = {}
     for key, definition in definitions.items():
-        if not isinstance(key, str | int) or not (name := as_text(key, "a question id")).strip():
+        if not isinstance(plain(key), str | int) or not (name := as_text(key, "a question id")).strip():
             raise RequestError(f"the question id {quote(key)} must be a string that is not blank")
         if name in questions:
             raise RequestError(f"the question id {quote(name)} appears twice; give each question its own")
         questions[name] = parse_question(name, definition)
+        for warning in question_warnings(name, definition):
+            warn(warning)
     return tuple(questions.values())
 
 
@@ -83,7 +108,7 @@ def _require(state: object) -> None:
 
 def _language(body: Mapping[Any, Any], key: str) -> str | None:
     """The primary tag of a code such as `de-AT` or `en_US.UTF-8`, unless it names no language."""
-    code = body.get(key)
+    code = plain(body.get(key))
     if code is None:
         return None
     if not isinstance(code, str):
@@ -93,7 +118,7 @@ def _language(body: Mapping[Any, Any], key: str) -> str | None:
 
 
 def _integer(body: Mapping[Any, Any], key: str, least: int) -> int | None:
-    value = body.get(key)
+    value: int | None = plain(body.get(key))
     if value is not None and (type(value) is not int or not least <= value < 2**31):
         raise RequestError(f'"{key}" must be an integer from {least:,} to {2**31 - 1:,}')
     return value
@@ -102,7 +127,8 @@ def _integer(body: Mapping[Any, Any], key: str, least: int) -> int | None:
 def _thresholds(setting: object) -> dict[str, float] | None:
     if setting is None:
         return None
-    thresholds: Mapping[str, Any] = setting if isinstance(setting, Mapping) and setting else {"default": setting}
+    given: Mapping[str, Any] = setting if isinstance(setting, Mapping) and setting else {"default": setting}
+    thresholds = {plain(bucket): plain(threshold) for bucket, threshold in given.items()}
     for bucket, threshold in thresholds.items():
         if bucket != "default" and bucket not in BUCKETS:
             raise RequestError(f'"min_confidence" has the key {quote(bucket)}; use "default" or one like "choice:3-5"')

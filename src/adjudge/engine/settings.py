@@ -1,9 +1,10 @@
 """What a user chooses when a model is loaded."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 
 from adjudge.backends import check_names
+from adjudge.decisions.values import as_boolean, plain
 from adjudge.engine.queue import Scheduling
 from adjudge.errors import SettingError, quote
 
@@ -33,6 +34,10 @@ class Settings:
     scheduling: Scheduling = field(default_factory=Scheduling)
 
     def __post_init__(self) -> None:
+        for each in fields(self):
+            value = getattr(self, each.name)
+            value = as_boolean(each.name, value, SettingError) if each.type is bool else plain(value)
+            object.__setattr__(self, each.name, value)
         check_names(self.device, self.precision)
         if self.long not in LONG_MODES:
             raise SettingError(f"long must be {' or '.join(LONG_MODES)}, not {quote(self.long)}")

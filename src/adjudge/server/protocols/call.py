@@ -18,6 +18,8 @@ from adjudge.server.registry import Registry
 
 T = TypeVar("T")
 
+_MOST_WARNINGS = 64  # in one reply
+
 Content = str | dict[str, Any] | list[Any]
 # For the OpenAPI document. The code that reads such a value checks it, with a better message than msgspec's.
 Text = Annotated[str, Meta(extra_json_schema={"minLength": 1})]
@@ -33,6 +35,7 @@ class Controls(msgspec.Struct, kw_only=True):
     max_len: Positive | None = None
     head_max_len: Positive | None = None
     lang: str | None = None
+    lang_guess: str | None = None
 
 
 class Events(msgspec.Struct):
@@ -52,7 +55,24 @@ class Call(msgspec.Struct):
 
 
 def lone(model: Model, request: Request, render: Callable[[Result, float], object]) -> Call:
-    return Call([(model, request)], lambda results, seconds: render(results[0], seconds))
+    return Call([(model, request)], lambda results, seconds: warned(render(results[0], seconds), request.warnings))
+
+
+def warned(reply: object, warnings: Sequence[str]) -> object:
+    """Add `warnings` to a reply of any protocol, or to the first event of a stream, if there are any."""
+    if not warnings:
+        return reply
+    if isinstance(reply, Events):
+        return Events([warned(reply.events[0], warnings), *reply.events[1:]])
+    listed = list(warnings[:_MOST_WARNINGS])
+    if len(warnings) > len(listed):
+        listed.append(f"{len(warnings) - len(listed):,} more warnings are left out")
+    return {**msgspec.to_builtins(reply), "warnings": listed}
+
+
+def keys_of(shape: type[msgspec.Struct], *others: str) -> frozenset[str]:
+    """Return the keys that earn no warning: a shape's fields, and `others` that real clients send to no effect."""
+    return frozenset([*shape.__struct_fields__, *others])
 
 
 class Context(msgspec.Struct):

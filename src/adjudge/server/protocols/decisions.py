@@ -1,16 +1,26 @@
 """OpenAI's Decisions protocol. A predicate is a noul, and questions and options are known by position."""
 
-from typing import Annotated
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
 from adjudge.decisions.content import as_text
+from adjudge.decisions.keys import INSTRUCTIONS_NAMES, refuse_misnamed, unknown_keys
 from adjudge.decisions.questions import Option, Question, parse_question
 from adjudge.decisions.request import build_request
 from adjudge.decisions.results import Answer, Cut, Result
 from adjudge.errors import RequestError, quote
-from adjudge.server.protocols.call import Call, Context, Controls, Text, as_object, convert, extras, lone
-from adjudge.server.protocols.decisions_input import InputItem, InputPart, as_content, as_state
+from adjudge.server.protocols.call import Call, Context, Controls, Text, as_object, convert, extras, keys_of, lone
+from adjudge.server.protocols.decisions_input import (
+    InputItem,
+    InputPart,
+    as_content,
+    as_state,
+    input_warnings,
+    part_warnings,
+)
 
 
 class DecisionChoice(Struct):
@@ -43,6 +53,16 @@ class Score(_Question, tag="score"):
 class DecisionsBody(Controls, kw_only=True):
     input: str | Annotated[list[InputItem], Meta(min_length=1)]
     questions: Annotated[list[Predicate | Choice | Score], Meta(min_length=1)]
+
+
+_BODY_KEYS = keys_of(DecisionsBody, "safety_identifier", "prompt_cache_key", "prompt_cache_options")
+_QUESTION_KEYS = {
+    "predicate": keys_of(Predicate, "type"),
+    "choice": keys_of(Choice, "type"),
+    "score": keys_of(Score, "type"),
+}
+_OPTION_KEYS = {"choice": ("choices", keys_of(DecisionChoice)), "score": ("levels", keys_of(DecisionLevel))}
+_MOST_WARNINGS = 1000  # an input may have any number of parts, and each warning looks for a likely key
 
 
 class Probability(Struct, omit_defaults=True):
@@ -95,6 +115,7 @@ class DecisionsReply(Struct):
 def decisions(content: object, context: Context) -> Call:
     controls = as_object(content)
     context.check_question_count(controls.get("questions"))
+    _refuse_misnamed_instructions(controls.get("questions"))
     body = convert(content, DecisionsBody)
     questions = tuple(_question(index, question) for index, question in enumerate(body.questions))
     context.check_option_counts(questions)
@@ -106,7 +127,28 @@ def decisions(content: object, context: Context) -> Call:
         )
         return DecisionsReply(result.model, list(map(_answer, body.questions, result.answers.values())), usage)
 
-    return lone(context.find(body.model), build_request(as_state(body.input), questions, controls), render)
+    warnings = list(islice(_warnings(controls), _MOST_WARNINGS))
+    return lone(context.find(body.model), build_request(as_state(body.input), questions, controls, warnings), render)
+
+
+def _refuse_misnamed_instructions(questions: object) -> None:
+    for index, question in enumerate(questions if isinstance(questions, list) else []):
+        if isinstance(question, dict):
+            refuse_misnamed(question, "instructions", INSTRUCTIONS_NAMES, f"questions[{index}]")
+
+
+def _warnings(body: Mapping[str, Any]) -> Iterator[str]:
+    """Yield a warning for each ignored key, at any depth, of a body that has the right shape."""
+    yield from unknown_keys(body, _BODY_KEYS)
+    for index, question in enumerate(body["questions"]):
+        where = f"questions[{index}]"
+        yield from unknown_keys(question, _QUESTION_KEYS[question["type"]], where)
+        yield from part_warnings(question["instructions"], f"{where}.instructions")
+        if question["type"] in _OPTION_KEYS:
+            field, known = _OPTION_KEYS[question["type"]]
+            for number, option in enumerate(question[field]):
+                yield from unknown_keys(option, known, f"{where}.{field}[{number}]")
+    yield from input_warnings(body["input"])
 
 
 def _question(index: int, question: Predicate | Choice | Score) -> Question:

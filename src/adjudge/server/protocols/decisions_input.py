@@ -1,10 +1,13 @@
 """The `input` of OpenAI's Decisions protocol, and the state that it becomes."""
 
+from collections.abc import Iterator
 from typing import Any, Literal
 
 from msgspec import Struct
 
+from adjudge.decisions.keys import unknown_keys
 from adjudge.errors import RequestError, quote
+from adjudge.server.protocols.call import keys_of
 
 
 class InputPart(Struct):
@@ -31,6 +34,8 @@ class InputItem(Struct):
 
 _PART_FIELDS = {"input_text": "text", "output_text": "text", "refusal": "refusal", "input_json": "data"}
 _ITEM_FIELDS = {"message": "content", "function_call": "arguments", "custom_tool_call": "input"}
+_PART_KEYS = keys_of(InputPart, "prompt_cache_breakpoint", "annotations", "logprobs")
+_ITEM_KEYS = keys_of(InputItem, "id", "namespace", "phase", "status")
 
 
 def as_state(items: str | list[InputItem]) -> object:
@@ -54,6 +59,19 @@ def as_content(parts: str | list[InputPart], where: str) -> object:
     if all(isinstance(value, str) for value in values):
         return "\n".join(values)
     return values[0] if len(values) == 1 else values
+
+
+def input_warnings(items: str | list[dict[str, Any]]) -> Iterator[str]:
+    """Yield a warning for each ignored key of an `input` that has the right shape."""
+    for index, item in enumerate([] if isinstance(items, str) else items):
+        yield from unknown_keys(item, _ITEM_KEYS, f"input[{index}]")
+        for field in "content", "output":
+            yield from part_warnings(item.get(field), f"input[{index}].{field}")
+
+
+def part_warnings(parts: object, where: str) -> Iterator[str]:
+    for index, part in enumerate(parts if isinstance(parts, list) else []):
+        yield from unknown_keys(part, _PART_KEYS, f"{where}[{index}]")
 
 
 def _entry(item: InputItem, tools: dict[str | None, str], where: str) -> dict[str, Any]:

@@ -4,11 +4,23 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
+from adjudge.decisions.keys import INSTRUCTIONS_NAMES, STATE_NAMES, refuse_misnamed, unknown_keys
 from adjudge.decisions.questions import QuestionType, parse_question
 from adjudge.decisions.request import Request, build_request
 from adjudge.decisions.results import Answer, Result, Usage
 from adjudge.errors import RequestError
-from adjudge.server.protocols.call import Call, Content, Context, Controls, Text, as_object, convert, extras, lone
+from adjudge.server.protocols.call import (
+    Call,
+    Content,
+    Context,
+    Controls,
+    Text,
+    as_object,
+    convert,
+    extras,
+    keys_of,
+    lone,
+)
 
 Texts = Annotated[list[Text], Meta(extra_json_schema={"minItems": 2})]
 
@@ -29,6 +41,20 @@ class ScoreBody(Stated, kw_only=True):
 
 class NoulBody(Stated, kw_only=True):
     claim: Text
+
+
+_KEYS = {"choice": keys_of(ChoiceBody), "score": keys_of(ScoreBody), "noul": keys_of(NoulBody)}
+# Verdict's fields of a chat completion, then OpenAI's, and the sampling that other servers' clients add.
+_CHAT_KEYS = keys_of(
+    Stated,
+    *("options", "levels", "claim", "structured_outputs", "messages", "stream", "stream_options"),
+    *("audio", "frequency_penalty", "function_call", "functions", "logit_bias", "logprobs", "max_completion_tokens"),
+    *("max_tokens", "metadata", "modalities", "moderation", "n", "parallel_tool_calls", "prediction"),
+    *("presence_penalty", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "reasoning_effort"),
+    *("response_format", "safety_identifier", "seed", "service_tier", "stop", "store", "temperature", "tool_choice"),
+    *("tools", "top_logprobs", "top_p", "user", "verbosity", "web_search_options"),
+    *("top_k", "min_p", "repetition_penalty", "chat_template_kwargs"),
+)
 
 
 class _Reply(Struct, kw_only=True, omit_defaults=True):
@@ -56,21 +82,31 @@ class NoulReply(_Reply):
 
 
 def choice(content: object, context: Context) -> Call:
+    refuse_misnamed(as_object(content), "question", INSTRUCTIONS_NAMES)
     body = convert(content, ChoiceBody)
     return _call(content, context, "choice", body.question, body.options, ChoiceReply)
 
 
 def score(content: object, context: Context) -> Call:
+    refuse_misnamed(as_object(content), "question", INSTRUCTIONS_NAMES)
     body = convert(content, ScoreBody)
     return _call(content, context, "score", body.question, body.levels, ScoreReply)
 
 
 def noul(content: object, context: Context) -> Call:
+    refuse_misnamed(as_object(content), "claim", INSTRUCTIONS_NAMES)
     return _call(content, context, "noul", convert(content, NoulBody).claim, None, NoulReply)
 
 
-def one_question(content: object, context: Context, kind: QuestionType, text: str, texts: list[str] | None) -> Request:
-    """The question's id is its type. `texts` are its options or levels."""
+def one_question(
+    content: object,
+    context: Context,
+    kind: QuestionType,
+    text: str,
+    texts: list[str] | None,
+    known: frozenset[str] = _CHAT_KEYS,
+) -> Request:
+    """The question's id is its type. `texts` are its options or levels, and `known` the keys of the route's body."""
     if not text.strip():
         raise RequestError(f"the {'claim' if kind == 'noul' else 'question'} is empty")
     if texts is not None:
@@ -83,7 +119,9 @@ def one_question(content: object, context: Context, kind: QuestionType, text: st
     questions = (parse_question(kind, {"type": kind, "instructions": text, "criteria": texts}),)
     context.check_option_counts(questions)
     body = as_object(content)
-    return build_request("" if body.get("state") is None else body["state"], questions, body)
+    refuse_misnamed(body, "state", STATE_NAMES)  # the question would be asked about nothing
+    state = "" if body.get("state") is None else body["state"]
+    return build_request(state, questions, body, unknown_keys(body, known))
 
 
 def numbers(answer: Answer) -> dict[str, Any]:
@@ -101,6 +139,5 @@ def _call(
         latency = round(1000 * seconds)
         return reply(**numbers(result.answers[kind]), model=result.model, usage=result.usage, latency_ms=latency)
 
-    return lone(
-        context.find(as_object(content).get("model")), one_question(content, context, kind, text, texts), render
-    )
+    model = context.find(as_object(content).get("model"))
+    return lone(model, one_question(content, context, kind, text, texts, _KEYS[kind]), render)

@@ -6,16 +6,20 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from adjudge.decisions.keys import STATE_NAMES, refuse_misnamed, unknown_keys
 from adjudge.decisions.questions import Question
-from adjudge.decisions.request import build_request, parse_questions
+from adjudge.decisions.request import SYSTEM_ONE_KEYS, Request, build_request, parse_questions
 from adjudge.decisions.results import Answer, Result, Usage
 from adjudge.engine.deciding.dispatcher import Item, at_index
 from adjudge.engine.deciding.routing import Model
 from adjudge.errors import RequestError
 from adjudge.server.failures import ErrorReply, Refusal, describe
-from adjudge.server.protocols.call import Call, Content, Context, Controls, as_object, lone
+from adjudge.server.protocols.call import Call, Content, Context, Controls, as_object, lone, warned
 
 Share = Annotated[float, Meta(ge=0, le=1)]
+
+_KEYS = SYSTEM_ONE_KEYS | {"assets", "images"}  # which are refused unless they are empty
+_BATCH_KEYS = _KEYS - {"state"} | {"states", "batch_size", "sort_by_length"}  # the last two tune `laya.serve`
 
 
 # The bodies' shapes are for the OpenAPI document. They are validated by the code that Python callers use too.
@@ -84,9 +88,7 @@ class PredictReply(Struct):
 
 
 def system_one(content: object, context: Context) -> Call:
-    body = as_object(content)
-    request = build_request(body.get("state"), _questions(body, context), body)
-    model = _model(body, context)
+    model, request = _item(content, context)
     return lone(model, request, lambda result, _: _reply(result, context))
 
 
@@ -96,7 +98,8 @@ def batch(content: object, context: Context) -> Call:
     if not isinstance(states, list) or not states:
         raise RequestError('"states" must be an array of at least one state')
     context.check_state_count(states)
-    questions, model = _questions(body, context), _model(body, context)
+    warnings = unknown_keys(body, _BATCH_KEYS)
+    questions, model = _questions(body, context, warnings), _model(body, context)
     build_request("", questions, body)  # a fault in what the states share is the whole call's
     items: list[Item] = []
     for state in states:
@@ -105,12 +108,12 @@ def batch(content: object, context: Context) -> Call:
         except RequestError as error:
             items.append(error)
 
-    def render(results: list[Result | Exception], _: float) -> BatchReply:
+    def render(results: list[Result | Exception], _: float) -> object:
         replies: list[SystemOneReply | ErrorReply] = [
             _reply(result, context) if isinstance(result, Result) else describe(result)[0] for result in results
         ]
         tokens = sum(result.usage.input_tokens for result in results if isinstance(result, Result))
-        return BatchReply(replies, Usage(tokens, 0))
+        return warned(BatchReply(replies, Usage(tokens, 0)), warnings)
 
     return Call(items, render, partial=True)
 
@@ -120,16 +123,21 @@ def predict(content: object, context: Context) -> Call:
     entries = content if isinstance(content, list) else [content]
     context.check_state_count(entries)
     items: list[Item] = []
+    warnings: list[str] = []
     for index, entry in enumerate(entries):
         try:
-            items += system_one(entry, context).items
+            model, request = _item(entry, context)
         except RequestError as error:
             raise at_index(error, index, len(entries)) from None
+        items.append((model, request))
+        place = f"request {index + 1}: " if len(entries) > 1 else ""
+        warnings += [place + warning for warning in request.warnings]
     executor = context.registry.decider(None).executor
-    return Call(
-        items,
-        lambda results, seconds: PredictReply(results, round(1000 * seconds, 3), executor.backend, executor.device),
-    )
+
+    def render(results: list[Result], seconds: float) -> object:
+        return warned(PredictReply(results, round(1000 * seconds, 3), executor.backend, executor.device), warnings)
+
+    return Call(items, render)
 
 
 def jev_confidence(kind: str, probabilities: Sequence[float]) -> float:
@@ -145,11 +153,21 @@ def jev_confidence(kind: str, probabilities: Sequence[float]) -> float:
     return max(0.0, 1 - spread / (count * count // 4 / count))  # the mean distance of the levels from their middle
 
 
-def _questions(body: Mapping[str, Any], context: Context) -> tuple[Question, ...]:
+def _item(content: object, context: Context) -> tuple[Model, Request]:
+    body = as_object(content)
+    warnings = unknown_keys(body, _KEYS)
+    questions = _questions(body, context, warnings)
+    refuse_misnamed(body, "state", STATE_NAMES)
+    request = build_request(body.get("state"), questions, body, warnings)
+    return _model(body, context), request
+
+
+def _questions(body: Mapping[str, Any], context: Context, warnings: list[str]) -> tuple[Question, ...]:
+    """Validate a body's questions, and add to `warnings` those of their ignored keys."""
     if body.get("assets") or body.get("images"):
         raise Refusal(400, "this server's models read text only; leave out the images")
     context.check_question_count(body.get("questions"))
-    questions = parse_questions(body.get("questions"))
+    questions = parse_questions(body.get("questions"), warnings.append)
     context.check_option_counts(questions)
     return questions
 
