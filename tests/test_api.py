@@ -1,25 +1,32 @@
 """The Python API."""
 
 import asyncio
+import contextlib
 import gc
 import itertools
 import json
 import pickle
+import sqlite3
 import subprocess
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from enum import Enum
 from importlib.resources import files
 from operator import length_hint
 from textwrap import dedent
 
+import numpy as np
 import pytest
 
 import adjudge
 from adjudge import ClosedError, RequestError, SettingError, TokenBudgetError
+from adjudge.engine.deciding.decider import Decider
 from tests.checkpoint.helpers import TICKET, refused
 from tests.decisions.helpers import noul
 from tests.support.checkpoints import random_laya
+from tests.support.decoders import random_decider, random_decoder
 from tests.support.recorded import assert_same_answer, lines, requests
 
 TICKETS = requests("tickets-250")[:12]
@@ -98,12 +105,42 @@ def test_a_request_overrides_the_models_budgets_and_those_the_checkpoints(small)
         ({"decimals": None}, "decimals must be an integer"),
         ({"head_max_len": 1.5}, "head_max_len must be an integer"),
         ({"max_len": 8193}, "reads at most 8,192 tokens"),
+        ({"long": True}, "long must be refuse or windows"),
+        ({"variant": 2}, "variant must be a name"),
+        *(
+            ({name: value}, f"{name} must be True or False")
+            for name in ("allow_truncation", "literal_text", "prefix_cache")
+            for value in ("false", "", 2, [])
+        ),
     ],
     ids=str,
 )
 def test_a_bad_setting_is_named(small, settings, fragment):
     with refused(SettingError, fragment):
         adjudge.load(small, **settings)
+
+
+def test_settings_may_be_enum_members_numpy_scalars_or_0_and_1(small):
+    names = Enum("Names", {"device": "cpu", "precision": "fp32", "long": "refuse", "variant": "english"})
+    settings = {name.name: name for name in names} | {"max_len": np.int64(100), "literal_text": 0}
+    for on in np.True_, 1:
+        with adjudge.load(small, allow_truncation=on, **settings) as model:
+            assert model.decide(**TOO_LONG).usage.input_tokens == 100
+
+
+def test_a_methods_switch_takes_no_text(stream):
+    with refused(RequestError, "return_errors must be True or False, not 'false'"):
+        list(stream([MALFORMED], return_errors="false"))
+
+
+def test_a_switch_of_generation_takes_no_text(tmp_path):
+    messages = [{"role": "user", "content": "Hello."}]
+    switches = [{name: "false"} for name in ("stream", "ignore_eos", "parallel_tool_calls", "continue_final_message")]
+    with adjudge.load(random_decoder(tmp_path), device="cpu") as model:
+        for options in *switches, {"switches": {"enable_thinking": "false"}}:
+            for call in model.chat, lambda *given, **named: asyncio.run(model.achat(*given, **named)):
+                with refused(RequestError, "must be True or False, not 'false'"):
+                    call(messages, max_tokens=1, **options)
 
 
 def test_every_public_error_derives_from_one_base_and_the_package_is_typed():
@@ -144,6 +181,87 @@ def test_requests_read_before_the_source_fails_are_still_answered(stream, one_by
     assert list(itertools.islice(results, 3)) == one_by_one[:3]
     with pytest.raises(json.JSONDecodeError):
         next(results)
+
+
+def test_an_async_source_may_wait_for_each_answer(model, one_by_one):
+    async def main():
+        answers = asyncio.Queue()
+
+        async def source():
+            for body in *TICKETS[:2], MALFORMED, TICKETS[2]:
+                yield body
+                await answers.get()
+
+        async for result in model.adecide_many(source(), return_errors=True):
+            answers.put_nowait(result)
+            results.append(result)
+
+    results = []
+    asyncio.run(asyncio.wait_for(main(), 120))
+    assert isinstance(results.pop(2), RequestError) and results == one_by_one[:3]
+
+
+def test_closing_an_async_stream_ends_its_wait_for_the_source(model, one_by_one):
+    async def source():
+        yield TICKETS[0]
+        await asyncio.Event().wait()
+
+    async def main():
+        before, results = asyncio.all_tasks(), model.adecide_many(source())
+        assert await anext(results) == one_by_one[0]
+        await results.aclose()
+        assert asyncio.all_tasks() == before
+
+    asyncio.run(asyncio.wait_for(main(), 120))
+
+
+def test_a_slow_source_holds_back_only_its_latest_answer(model):
+    results = []
+
+    def source():
+        for count, body in enumerate(TICKETS):
+            assert len(results) >= count - 1
+            model.decide(**body)  # it queues behind the stream's requests, which have then run
+            yield body
+
+    for result in model.decide_many(source()):
+        results.append(result)
+    assert len(results) == len(TICKETS)
+
+
+def test_a_source_is_read_in_its_callers_thread(stream, one_by_one):
+    database = sqlite3.connect(":memory:")
+    rows = database.execute("select 0 union all select 1 union all select 2")
+    assert list(stream(TICKETS[index] for (index,) in rows)) == one_by_one[:3]
+    database.close()
+
+
+@pytest.mark.parametrize(
+    "large",
+    [
+        {"state": "late " * 5000},
+        {"state": [{"text": "late"}] * 5000},
+        {"questions": {"q": noul("late " * 5000)}},
+    ],
+    ids=["text", "array", "question"],
+)
+def test_the_loop_runs_while_a_large_request_is_tokenized(model, monkeypatch, large):
+    body, prepare = {"state": "late", "questions": {"q": noul()}, "allow_truncation": True} | large, Decider.prepare
+
+    async def main():
+        loop = asyncio.get_running_loop()
+
+        def prepare_once_the_loop_has_run(*arguments):
+            ran = threading.Event()
+            loop.call_soon_threadsafe(ran.set)
+            assert ran.wait(60)
+            return prepare(*arguments)
+
+        monkeypatch.setattr(Decider, "prepare", prepare_once_the_loop_has_run)
+        return [await model.adecide(**body), *[result async for result in model.adecide_many([body])]]
+
+    expected = model.decide(**body)
+    assert asyncio.run(main()) == [expected] * 2
 
 
 def test_one_request_is_not_a_stream(stream):
@@ -214,6 +332,40 @@ def test_closing_under_load_answers_or_fails_every_request(small, one_by_one):
 
     for result, expected in zip(asyncio.run(main()), one_by_one, strict=True):
         assert isinstance(result, ClosedError) or result == expected
+
+
+@pytest.mark.parametrize(
+    ("make", "precision"),
+    [(random_laya, "auto"), (random_laya, "adaptive"), (random_decoder, "auto"), (random_decider, "auto")],
+)
+def test_closing_frees_a_model_without_the_cycle_collector(tmp_path, monkeypatch, make, precision):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    body = {"state": "late", "questions": {"q": noul()}}
+
+    def use(model):
+        async def asynchronously():
+            await model.adecide(**body)
+            return [result async for result in model.adecide_many([body, MALFORMED], return_errors=True)]
+
+        with contextlib.suppress(RequestError):
+            list(model.decide_many([body, MALFORMED, body]))
+        if make is random_decoder:
+            list(model.chat([{"role": "user", "content": "Hello."}], max_tokens=2, stream=True))
+        return model.decide(**body), next(model.decide_many([body] * 9)), asyncio.run(asynchronously())
+
+    def parts(decider):
+        tokenizer = decider.family._tokenizer if make is random_laya else decider.family.vocabulary
+        return [decider, decider.family, tokenizer, *decider.runners, decider.executor, decider.executor.plan]
+
+    gc.disable()
+    try:
+        model = adjudge.load(make(tmp_path / "model"), device="cpu", precision=precision, threads=1)
+        described, references, kept = repr(model), list(map(weakref.ref, parts(model._decider))), use(model)
+        model.close()
+        assert [each() for each in references] == [None] * len(references)
+    finally:
+        gc.enable()
+    assert repr(model) == described and kept
 
 
 def test_a_model_lives_as_long_as_its_stream_and_no_longer(small, one_by_one):

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import warnings
 import weakref
 from collections.abc import (
     AsyncGenerator,
@@ -13,21 +14,22 @@ from collections.abc import (
     Mapping,
     Sequence,
 )
-from contextlib import aclosing
+from contextlib import aclosing, closing
+from copy import copy
 from typing import Any, Literal, Self, Unpack, overload
 
 from adjudge.checkpoint.weights.tensor import Floats
-from adjudge.decisions.request import parse_request
 from adjudge.decisions.results import Result
+from adjudge.decisions.values import as_boolean, plain
 from adjudge.engine.deciding import routing
-from adjudge.engine.deciding.decider import Decision
-from adjudge.engine.deciding.lookahead import Lookahead
+from adjudge.engine.deciding.lookahead import Answered, Lookahead
+from adjudge.engine.deciding.preparing import afinish, aprepare, prepare
 from adjudge.engine.generating.generation import Generation, astream, stream
 from adjudge.engine.generating.writer import Prompt
 from adjudge.engine.job import Job
 from adjudge.engine.loading import Loaded, Loader
 from adjudge.engine.settings import Settings
-from adjudge.errors import AdjudgeError
+from adjudge.errors import AdjudgeError, ClosedError, SettingError, quote
 from adjudge.generation.conversation import parse_conversation
 from adjudge.generation.results import Completion
 from adjudge.generation.sampling import Options, Sampling
@@ -61,7 +63,7 @@ def load(
         variant: Of Laya: `english` (the default), `multilingual` or `typed-decisions`. `auto` loads the first two,
             and picks one for each request by the language of its state.
         device: Where to run. `auto` takes the fastest device that works.
-        precision: `auto` is the fastest mode that gives the official float32 answers.
+        precision: `auto` gives the official float32 answers, except that a quantized file runs in `int8`.
         threads: CPU threads. The default is one for each physical core that the process may use.
         allow_truncation: Cut input that is over a token budget and report it in `usage`, instead of refusing it.
         max_len: Tokens in one question's row, state included. The default is the checkpoint's.
@@ -89,6 +91,11 @@ def load(
         cache_tokens=cache_tokens,
         prefix_cache=prefix_cache,
     )
+    source, variant = plain(source), plain(variant)
+    if not isinstance(source, str | os.PathLike | None):
+        raise SettingError(f"source must be a path or a repository id, not {quote(source)}")
+    if not isinstance(variant, str | None):
+        raise SettingError(f"variant must be a name, such as english, not {quote(variant)}")
     return Model(Loader(settings).load(source, variant))
 
 
@@ -96,25 +103,30 @@ class DecisionModel:
     """Made by `load`. Any number of threads and tasks may call it at once; their questions share batches."""
 
     def __init__(self, _loaded: Loaded) -> None:
-        self._loaded = _loaded
+        self._open: Loaded | None = _loaded
+        # A closed model holds nothing else, and still describes itself.
+        executor = _loaded.executor
+        self._name, self._backend = _loaded.name, executor.backend
+        self._device, self._precision = executor.device, executor.precision
+        self._context = _loaded.writer.context if _loaded.writer else None
         self._close = weakref.finalize(self, _loaded.close)
 
     @property
     def name(self) -> str:
-        return self._loaded.name
+        return self._name
 
     @property
     def backend(self) -> str:
-        return self._loaded.executor.backend
+        return self._backend
 
     @property
     def device(self) -> str:
         """The hardware in use, in words."""
-        return self._loaded.executor.device
+        return self._device
 
     @property
     def precision(self) -> str:
-        return self._loaded.executor.precision
+        return self._precision
 
     def decide(
         self,
@@ -125,7 +137,11 @@ class DecisionModel:
         min_confidence: float | Mapping[str, float] | None = None,
     ) -> Result:
         """Answer questions (id -> `{"type", "instructions", "criteria"}`) about a state: text, or any JSON value."""
-        return self._decider.finish(self._start(state, questions, allow_truncation, min_confidence))
+        decider = self._decider
+        decision = prepare(decider, _body(state, questions, allow_truncation, min_confidence))
+        _warn(decision.request.warnings)
+        decider.submit(decision)
+        return decider.finish(decision)
 
     async def adecide(
         self,
@@ -136,9 +152,11 @@ class DecisionModel:
         min_confidence: float | Mapping[str, float] | None = None,
     ) -> Result:
         """`decide`, without blocking the event loop. Cancelling the task drops the work that has not run."""
-        decision = self._start(state, questions, allow_truncation, min_confidence)
-        await decision.job.wait()
-        return self._decider.finish(decision)
+        decider = self._decider
+        decision = await aprepare(decider, _body(state, questions, allow_truncation, min_confidence))
+        _warn(decision.request.warnings)
+        decider.submit(decision)
+        return await afinish(decision)
 
     @overload
     def decide_many(self, requests: Iterable[Body], *, return_errors: Literal[False] = False) -> Iterator[Result]: ...
@@ -148,13 +166,12 @@ class DecisionModel:
         """Answer `{"state", "questions"}` requests in batches, in order, reading only a few batches ahead.
 
         A request that fails raises when its turn comes. With `return_errors`, its error is yielded in its place.
+        The source is read in the caller's thread, so one that waits for each answer needs `adecide_many` or `decide`.
         """
-        with Lookahead(self._decider, return_errors) as ahead:
-            for body in ahead.read(requests):
-                for _ in range(ahead.add(body)):
-                    yield ahead.pop()
-            for _ in range(ahead.flush()):
-                yield ahead.pop()
+        return_errors = as_boolean("return_errors", return_errors)
+        with closing(Lookahead(self._decider, requests).results(requests)) as results:
+            for answered in results:
+                yield _delivered(answered, return_errors)
 
     @overload
     def adecide_many(
@@ -167,16 +184,15 @@ class DecisionModel:
     async def adecide_many(
         self, requests: Iterable[Body] | AsyncIterable[Body], *, return_errors: bool = False
     ) -> AsyncIterator[Result | AdjudgeError]:
-        """`decide_many`, for `async for`."""
-        with Lookahead(self._decider, return_errors) as ahead:
-            async for body in ahead.aread(requests):
-                for _ in range(ahead.add(body)):
-                    yield await ahead.apop()
-            for _ in range(ahead.flush()):
-                yield await ahead.apop()
+        """`decide_many`, for `async for`. An answer comes when it is ready, even while the source waits."""
+        return_errors = as_boolean("return_errors", return_errors)
+        async with aclosing(Lookahead(self._decider, requests).aresults(requests)) as results:
+            async for answered in results:
+                yield _delivered(answered, return_errors)
 
     def close(self) -> None:
-        """Stop the model's threads and free its working memory. Requests that are still queued fail."""
+        """Stop the model's threads and free its memory. Requests that are still queued fail."""
+        self._open = None
         self._close()
 
     def __enter__(self) -> Self:
@@ -192,18 +208,38 @@ class DecisionModel:
         await asyncio.to_thread(self.close)
 
     def __repr__(self) -> str:
-        kind = "Model" if self._loaded.writer else "DecisionModel"
+        kind = "Model" if self._context else "DecisionModel"
         return f"<adjudge.{kind} {self.name} on {self.device}, {self.precision}>"
+
+    @property
+    def _loaded(self) -> Loaded:
+        loaded = self._open
+        if loaded is None:
+            raise ClosedError("the model is closed; load it again")
+        return loaded
 
     @property
     def _decider(self) -> routing.Model:
         return self._loaded.decider
 
-    def _start(self, state: Any, questions: Body, allow_truncation: bool | None, min_confidence: object) -> Decision:
-        controls = {"allow_truncation": allow_truncation, "min_confidence": min_confidence}
-        decision = self._decider.prepare(parse_request({"state": state, "questions": questions, **controls}))
-        self._decider.submit(decision)
-        return decision
+
+def _body(state: Any, questions: Body, allow_truncation: bool | None, min_confidence: object) -> Body:
+    controls = {"allow_truncation": allow_truncation, "min_confidence": min_confidence}
+    return {"state": state, "questions": questions, **controls}
+
+
+def _warn(lines: Sequence[str], stacklevel: int = 3) -> None:
+    """Warn at the line that called a public method, where Python then shows each warning once."""
+    for line in lines:
+        warnings.warn(line, stacklevel=stacklevel)
+
+
+def _delivered(answered: Answered, return_errors: bool) -> Result | AdjudgeError:
+    outcome, lines = answered
+    _warn(lines, stacklevel=4)
+    if isinstance(outcome, AdjudgeError) and not return_errors:
+        raise copy(outcome)  # raising the one that the stream's frames hold would make a cycle with the model in it
+    return outcome
 
 
 class ChatOptions(Options, total=False):
@@ -230,7 +266,7 @@ class Model(DecisionModel):
     @property
     def context(self) -> int:
         """The most tokens in a prompt and its reply together."""
-        return self._loaded.writing().context
+        return self._context or self._loaded.writing().context
 
     @overload
     def generate(self, prompt: Prompt, *, stream: Literal[False] = False, **options: Unpack[Options]) -> Completion: ...
@@ -309,10 +345,10 @@ class Model(DecisionModel):
         return Job([Row(range(len(ids)), ids=ids)])
 
     def _completion(self, prompt: Prompt, options: Body) -> Generation:
-        return self._loaded.writing().complete(prompt, Sampling().updated(options))[0]
+        return self._loaded.writing().complete(prompt, Sampling().updated(_checked(options)))[0]
 
     def _reply(self, messages: Sequence[Body], options: Body) -> Generation:
-        writer, rest = self._loaded.writing(), dict(options)
+        writer, rest = self._loaded.writing(), _checked(options)
         names = ChatOptions.__annotations__.keys() - Options.__annotations__.keys()
         conversation = parse_conversation(messages, **{name: rest.pop(name) for name in names if name in rest})
         return writer.chat(conversation, Sampling().updated(rest))[0]
@@ -322,13 +358,13 @@ class Model(DecisionModel):
         self._loaded.writing().generator.submit(jobs)
 
     def _run(self, generation: Generation, streams: bool) -> Completion | Parts:
-        if streams:
+        if as_boolean("stream", streams):
             return stream(generation, self._submit)
         self._submit([generation])
         return generation.completion()
 
     async def _arun(self, generation: Generation, streams: bool) -> Completion | AsyncParts:
-        if streams:
+        if as_boolean("stream", streams):
             return self._aparts(generation)
         self._submit([generation])
         await generation.wait()
@@ -339,3 +375,17 @@ class Model(DecisionModel):
             async for group in groups:
                 for _, part in group:
                     yield part
+
+
+def _checked(options: Body) -> dict[str, Any]:
+    """Return the options as built-in values. Those that are on or off would take any text for on."""
+    checked = {name: plain(value) for name, value in options.items()}
+    for name in checked.keys() & {"ignore_eos", "parallel_tool_calls", "continue_final_message"}:
+        checked[name] = as_boolean(name, checked[name])
+    switches = checked.get("switches")
+    if isinstance(switches, Mapping) and switches.get("enable_thinking") is not None:
+        checked["switches"] = {
+            **switches,
+            "enable_thinking": as_boolean("enable_thinking", switches["enable_thinking"]),
+        }
+    return checked

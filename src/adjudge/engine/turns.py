@@ -31,6 +31,8 @@ class Turns:
     def give(self) -> None:
         with self._changed:
             self._holders -= 1
+            if not self._holders:
+                self._owner = None  # which holds this lock, so the two would make a cycle
             self._changed.notify_all()
 
     def is_over(self) -> bool:

@@ -1,6 +1,6 @@
 """A checkpoint's tokenizer, set to encode bare text: no special tokens added, no padding, no truncation."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -49,7 +49,8 @@ class Tokenizer:
             raise CheckpointError(
                 f"{self._path} does not match the model: it has {size:,} tokens and the model {vocabulary_size:,}"
             )
-        self._remembered = lru_cache(_REMEMBERED_TEXTS)(self.encode)
+        # A cached method would make a cycle, and keep the tokenizer until the collector runs.
+        self._remembered = lru_cache(_REMEMBERED_TEXTS)(partial(encode_text, self._tokenizer, self._path))
 
     def encode(self, text: str) -> Ids:
         return encode_text(self._tokenizer, self._path, text)

@@ -1,8 +1,9 @@
 """Laya's prompt and readout. A question's row is CLS, instructions, SEP, a marked span per option, SEP, state, SEP."""
 
 import math
+import weakref
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import accumulate, chain
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -81,7 +82,8 @@ class Laya:
         self._encode_words = by_words(self._tokenizer.encode, folder / "tokenizer/tokenizer.json")
         specials = self._tokenizer.special("cls_token", "sep_token", "mask_token")
         (_, self._cls), (_, self._sep), (self._mask_text, self._mask) = specials
-        self._remembered_head = lru_cache(_REMEMBERED_QUESTIONS)(self._head)
+        # Through a proxy, since a cycle would keep the weights until the collector runs.
+        self._remembered_head = lru_cache(_REMEMBERED_QUESTIONS)(partial(Laya._head, weakref.proxy(self)))
         # Every row takes a slice.
         self._types = {kind: np.full(self.max_positions, i, np.int32) for i, kind in enumerate(QUESTION_TYPES)}
         by_type = dict(zip(QUESTION_TYPES, config.temperature, strict=True))

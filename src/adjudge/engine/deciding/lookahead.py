@@ -1,101 +1,156 @@
 """Reading a stream of requests a few batches ahead of its results."""
 
+import asyncio
 from collections import deque
-from collections.abc import (
-    AsyncIterable,
-    AsyncIterator,
-    Iterable,
-    Iterator,
-    Mapping,
-)
-from typing import Any, Self
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Generator, Iterable, Mapping
+from typing import Any
 
-from adjudge.decisions.request import parse_request
 from adjudge.decisions.results import Result
 from adjudge.engine.deciding.decider import Decision
+from adjudge.engine.deciding.preparing import afinish, aprepare, prepare
 from adjudge.engine.deciding.routing import Model
 from adjudge.errors import AdjudgeError, RequestError
 
 Body = Mapping[str, Any]
+Answered = tuple[Result | AdjudgeError, tuple[str, ...]]  # with its request's warnings
+
+_BATCHES = 2  # one runs while the next is prepared
+_MOST_REQUESTS = 512  # bounds those that have no tokens, such as failed ones
 
 
 class Lookahead:
-    """The requests between a stream's reader and its consumer. One group runs while the next is prepared."""
+    """The requests between a stream's source and its consumer. Each is submitted as soon as it is read.
 
-    _MOST_REQUESTS = 256  # closes a group of requests that have no tokens, such as failed ones
+    If the source fails, what it gave before is still answered, and its error is raised last.
+    """
 
-    def __init__(self, decider: Model, return_errors: bool) -> None:
-        self._decider = decider
-        self._return_errors = return_errors
-        self._group_tokens = decider.batch_tokens
-        self._submitted: deque[Decision | AdjudgeError] = deque()
-        self._group: list[Decision | AdjudgeError] = []
-        self._tokens = 0
-        self._source_error: Exception | None = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, *_: object) -> None:
-        for item in self._submitted:
-            if isinstance(item, Decision):
-                item.job.cancel()
-        if self._source_error and not kind:
-            raise self._source_error
-
-    def read(self, requests: Iterable[Body]) -> Iterator[Body]:
-        """If the source fails, what it gave before is still answered, and its error is raised last."""
+    def __init__(self, decider: Model, requests: object) -> None:
         if isinstance(requests, Mapping):
             raise RequestError("decide_many takes an iterable of requests; for one, use decide")
-        try:
-            for body in requests:  # noqa: UP028 - `yield from` would close the caller's source with the stream
-                yield body
-        except Exception as error:
-            self._source_error = error
+        self._decider = decider
+        self._most_tokens = _BATCHES * decider.batch_tokens
+        self._items: deque[Decision | AdjudgeError] = deque()
+        self._tokens = 0
 
-    async def aread(self, requests: Iterable[Body] | AsyncIterable[Body]) -> AsyncIterator[Body]:
-        if not isinstance(requests, AsyncIterable):
-            for body in self.read(requests):
-                yield body
-            return
+    def results(self, requests: Iterable[Body]) -> Generator[Answered, None, None]:
+        """Read in the caller's thread, since a source such as a database's cursor may be bound to it."""
+        source = iter(requests)
         try:
-            async for body in requests:
-                yield body
-        except Exception as error:
-            self._source_error = error
+            while True:
+                try:
+                    body = next(source)
+                except StopIteration:
+                    break
+                except Exception:
+                    yield from self._rest()
+                    raise
+                self._add(self._prepared(body))
+                while self._is_full or self._has_answer:
+                    yield self._pop()
+            yield from self._rest()
+        finally:
+            self._cancel()
 
-    def add(self, body: Body) -> int:
-        """Returns how many results are due before the next request is read."""
+    async def aresults(self, requests: Iterable[Body] | AsyncIterable[Body]) -> AsyncGenerator[Answered, None]:
+        """Read in a task of its own, so that no answer waits for the next request."""
+        arrived, left = asyncio.Event(), asyncio.Event()
+        reader = asyncio.create_task(self._read(requests, arrived, left))
+        reader.add_done_callback(lambda _: arrived.set())
         try:
-            self._group.append(decision := self._decider.prepare(parse_request(body)))
-            self._tokens += decision.tokens
+            while self._items or not reader.done():
+                if self._items:
+                    answered = await self._apop()
+                    left.set()
+                    yield answered
+                else:
+                    arrived.clear()
+                    await arrived.wait()
+            reader.result()
+        finally:
+            reader.cancel()
+            self._cancel()
+            await asyncio.gather(reader, return_exceptions=True)
+
+    async def _read(
+        self, requests: Iterable[Body] | AsyncIterable[Body], arrived: asyncio.Event, left: asyncio.Event
+    ) -> None:
+        async for body in requests if isinstance(requests, AsyncIterable) else _asynchronous(requests):
+            self._add(await self._aprepared(body))
+            arrived.set()
+            while self._is_full:
+                left.clear()
+                await left.wait()
+
+    @property
+    def _is_full(self) -> bool:
+        """The oldest request does not count, so that even the largest has another behind it."""
+        oldest = self._items[0] if self._items else None
+        behind = self._tokens - oldest.tokens if isinstance(oldest, Decision) else self._tokens
+        return behind >= self._most_tokens or len(self._items) >= _MOST_REQUESTS
+
+    @property
+    def _has_answer(self) -> bool:
+        return bool(self._items) and (isinstance(self._items[0], AdjudgeError) or self._items[0].job.ended)
+
+    def _prepared(self, body: Body) -> Decision | AdjudgeError:
+        try:
+            return prepare(self._decider, body)
         except AdjudgeError as error:
-            self._group.append(error)
-        if self._tokens < self._group_tokens and len(self._group) < self._MOST_REQUESTS:
-            return 0
-        due = len(self._submitted)
-        self.flush()
-        return due
+            return _detached(error)
 
-    def flush(self) -> int:
-        """Submit the open group. Returns how many results are outstanding."""
-        self._decider.submit(*(item for item in self._group if isinstance(item, Decision)))
-        self._submitted.extend(self._group)
-        self._group, self._tokens = [], 0
-        return len(self._submitted)
-
-    def pop(self) -> Result | AdjudgeError:
-        item = self._submitted.popleft()
+    async def _aprepared(self, body: Body) -> Decision | AdjudgeError:
         try:
-            if isinstance(item, AdjudgeError):
-                raise item
-            return self._decider.finish(item)
+            return await aprepare(self._decider, body)
         except AdjudgeError as error:
-            if self._return_errors:
-                return error
-            raise
+            return _detached(error)
 
-    async def apop(self) -> Result | AdjudgeError:
-        if isinstance(item := self._submitted[0], Decision):
-            await item.job.wait()
-        return self.pop()
+    def _add(self, item: Decision | AdjudgeError) -> None:
+        if isinstance(item, Decision):
+            self._decider.submit(item)
+            self._tokens += item.tokens
+        self._items.append(item)
+
+    def _take(self) -> Decision | AdjudgeError:
+        item = self._items.popleft()
+        if isinstance(item, Decision):
+            self._tokens -= item.tokens
+        return item
+
+    def _pop(self) -> Answered:
+        item = self._take()
+        if isinstance(item, AdjudgeError):
+            return item, ()
+        try:
+            return self._decider.finish(item), item.request.warnings
+        except AdjudgeError as error:
+            return error, item.request.warnings
+
+    async def _apop(self) -> Answered:
+        item = self._take()
+        if isinstance(item, AdjudgeError):
+            return item, ()
+        try:
+            return await afinish(item), item.request.warnings
+        except AdjudgeError as error:
+            return error, item.request.warnings
+
+    def _rest(self) -> Generator[Answered, None, None]:
+        while self._items:
+            yield self._pop()
+
+    def _cancel(self) -> None:
+        while self._items:
+            item = self._take()
+            if isinstance(item, Decision):
+                item.job.cancel()
+
+
+def _detached(error: AdjudgeError) -> AdjudgeError:
+    """Drop the frames of a refusal that is kept, since they hold its tokens and the model."""
+    error.__cause__ = error.__context__ = None
+    return error.with_traceback(None)
+
+
+async def _asynchronous(requests: Iterable[Body]) -> AsyncIterator[Body]:
+    for body in requests:
+        yield body
