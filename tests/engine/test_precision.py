@@ -163,7 +163,9 @@ def test_a_question_near_a_threshold_is_rerun(small, kind, monkeypatch):
         threshold = (rough.answers[name].answer_confidence + exact.answers[name].answer_confidence) / 2
         if kind == "calibration":
             rule = Rule(temperature=1.0, threshold=threshold)
-            monkeypatch.setattr(model._decider, "rules", type("Rules", (), {"of": lambda *_: rule})())
+            monkeypatch.setattr(
+                model._decider, "rules", type("Rules", (), {"of": lambda *_: rule, "check_budget": lambda *_: None})()
+            )
         result = model.decide(**TICKETS[0], min_confidence=threshold if kind == "min_confidence" else None)
     assert name in result.usage.rerun_questions
     flagged = result.answers[name].review or result.answers[name].low_confidence

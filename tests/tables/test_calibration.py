@@ -10,6 +10,7 @@ import adjudge
 from adjudge.checkpoint.sources import identity
 from adjudge.checkpoint.sources.source import Location
 from adjudge.engine.deciding.decider import Decider
+from tests.decisions.helpers import ask
 from tests.server.process import Server
 from tests.support import commands
 from tests.support.decoders import random_decoder
@@ -18,9 +19,10 @@ from tests.tables.helpers import EXAMPLES, QUESTIONS, example_texts, read_rows, 
 TEXTS = example_texts()
 TEAM = {"team": QUESTIONS["team"]}
 SAMPLE = Path(__file__).parents[1] / "data/stored/calibration-1.json"
+SAMPLE_2 = SAMPLE.with_name("calibration-2.json")
 
 
-def fit(run, folder):
+def fit(run, folder, *flags):
     """Fits on labels that agree with the model on all but some of its least sure rows. Returns the plain answers."""
     with adjudge.load(folder, device="cpu", threads=1, decimals=17) as model:
         answers = [model.decide(text, TEAM).answers["team"] for text in TEXTS]
@@ -31,7 +33,8 @@ def fit(run, folder):
     ]
     write("questions.json", TEAM)
     write("in.csv", [["text", "team"], *zip(TEXTS, labels, strict=True)])
-    assert "Threshold" in run("calibrate", "in.csv", "--max-error", "0.1", "--output", "fit.json", model=folder).stdout
+    done = run("calibrate", "in.csv", "--max-error", "0.1", "--output", "fit.json", *flags, model=folder)
+    assert "Threshold" in done.stdout
     return answers
 
 
@@ -102,6 +105,45 @@ def test_it_is_tied_to_the_model_and_the_questions(rule, smallest):
         assert all(model.decide(text, QUESTIONS).answers["refund"].review for text in TEXTS[:20])
 
 
+@pytest.mark.parametrize(
+    ("fitted", "alike"),
+    [
+        ("auto", ["auto", "fp32", "compensated", "adaptive"]),
+        ("adaptive", ["auto", "fp32", "compensated", "adaptive"]),
+        ("int8", ["int8"]),
+    ],
+)
+def test_it_is_tied_to_the_modes_that_give_the_same_answers(run, small, tmp_path, monkeypatch, fitted, alike):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    write("in.csv", [["text", "refund"], *([f"Ticket {i}", "no"] for i in range(6))])
+    run("calibrate", "in.csv", "--max-error", "0.5", "--output", "fit.json", "--precision", fitted, model=small)
+    for precision in "auto", "fp32", "compensated", "adaptive", "int8":
+        if precision in alike:
+            adjudge.load(small, device="cpu", precision=precision, calibration="fit.json").close()
+        else:
+            with pytest.raises(adjudge.FileError, match=r"fitted with --precision \w+, and the model is loaded with"):
+                adjudge.load(small, device="cpu", precision=precision, calibration="fit.json")
+
+
+def test_it_is_tied_to_the_budgets(run, smallest):
+    fit(run, smallest, "--max-len", "300")
+    for change, fragment in [
+        ({"max_len": None}, "with --max-len 300, and the model is loaded with --max-len 512;"),
+        ({"head_max_len": 50}, "loaded with --head-max-len 50;"),
+        ({"allow_truncation": True}, "with no --allow-truncation, and the model is loaded with --allow-truncation;"),
+        ({"long": "windows"}, "with --long refuse, and the model is loaded with --long windows;"),
+        ({"literal_text": True}, "loaded with --literal-text;"),
+    ]:
+        with pytest.raises(adjudge.FileError, match=fragment):
+            adjudge.load(smallest, device="cpu", calibration="fit.json", **{"max_len": 300} | change)
+    with adjudge.load(smallest, device="cpu", calibration="fit.json", max_len=300, head_max_len=192) as model:
+        assert ask(model, "Late", TEAM, max_len=300, allow_truncation=True) == model.decide("Late", TEAM)
+        for state, keys in [("Late", {"max_len": 200}), ("Late", {"head_max_len": 99}), ("late " * 400, {})]:
+            with pytest.raises(adjudge.RequestError, match="'team' was calibrated with"):
+                ask(model, state, TEAM, allow_truncation=True, **keys)
+            assert ask(model, state, {"new": {"type": "noul"}}, allow_truncation=True, **keys).answers["new"].review
+
+
 def test_a_remembered_digest_follows_the_file(smallest, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(identity, "_WORTH_REMEMBERING", 0)
@@ -127,10 +169,11 @@ def test_a_model_that_guesses_gets_no_threshold(run):
     assert [rule["threshold"] for rule in json.loads(Path("fit.json").read_text())["questions"].values()] == [None] * 2
 
 
-def test_version_1_still_fits_its_questions(smallest, oracle, monkeypatch):
-    stored, questions = (json.loads(path.read_text()) for path in (SAMPLE, EXAMPLES / "questions.json"))
+@pytest.mark.parametrize(("sample", "settings"), [(SAMPLE, {}), (SAMPLE, {"max_len": 99}), (SAMPLE_2, {})])
+def test_each_version_still_fits_its_questions(smallest, oracle, monkeypatch, sample, settings):
+    stored, questions = (json.loads(path.read_text()) for path in (sample, EXAMPLES / "questions.json"))
     monkeypatch.setattr(Decider, "digest", stored["model_digest"])
-    with adjudge.load(smallest, device="cpu", decimals=17, calibration=SAMPLE) as model:
+    with adjudge.load(smallest, device="cpu", decimals=17, calibration=sample, **settings) as model:
         yes, before = (each.decide("Late", questions).answers["refund"].noul for each in (model, oracle))
     assert yes / (1 - yes) == pytest.approx(
         (before / (1 - before)) ** (1 / stored["questions"]["refund"]["temperature"])
@@ -140,7 +183,8 @@ def test_version_1_still_fits_its_questions(smallest, oracle, monkeypatch):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ('"version": 1', '"version": 2', "version 2, and this adjudge reads up to 1; upgrade"),
+        ('"version": 1', '"version": 3', "version 3, and this adjudge reads up to 2; upgrade"),
+        ('"version": 1', '"version": 2', "damaged: it lacks its precision"),
         ('"version": 1', '"version": "1"', "has no version"),
         ("adjudge-calibration", "other", "is not an"),
         ('"temperature": ', '"temperature": -', "damaged: .*temperature"),

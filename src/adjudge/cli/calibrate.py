@@ -1,6 +1,7 @@
 """`adjudge calibrate`"""
 
 import sys
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -33,6 +34,9 @@ def calibrate(
         raise SettingError(f"--max-error must be a share between 0 and 1, such as 0.05 for 5%, not {max_error:g}")
     if flags.variant == AUTO:
         raise SettingError(f"a calibration belongs to one model, and --variant {AUTO} has two; name one of them")
+    if flags.precision == "adaptive":  # without a threshold to be near, it would give int8's probabilities
+        print("adjudge: fitting in fp32, in which adaptive answers whatever is near a threshold", file=sys.stderr)
+        flags = replace(flags, precision="fp32")
     inputs = tables.open_inputs(source, questions, text_column, encoding, sheet)
 
     from adjudge.tables import calibrating

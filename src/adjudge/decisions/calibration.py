@@ -10,10 +10,11 @@ import msgspec
 from msgspec import Meta
 
 from adjudge.decisions.questions import Question
+from adjudge.decisions.request import Budget
 from adjudge.decisions.stored import as_stored, read_json
-from adjudge.errors import RequestError, quote
+from adjudge.errors import FileError, RequestError, quote
 
-FORMAT, VERSION = "adjudge-calibration", 1
+FORMAT, VERSION = "adjudge-calibration", 2
 
 Share = Annotated[float, Meta(ge=0, le=1)]
 
@@ -39,20 +40,61 @@ class FittedRule(Rule, frozen=True):
     error_bound: Share | None
 
 
+class Budgets(msgspec.Struct, frozen=True):
+    """The settings that decide what a model reads of a request, under the names of their flags."""
+
+    max_len: int | None
+    head_max_len: int | None
+    allow_truncation: bool
+    long: str
+    literal_text: bool
+
+
 class Calibration(msgspec.Struct, frozen=True, kw_only=True):
     format: str = FORMAT
     version: int = VERSION
     model: str
     model_digest: str
+    precision: str | None = None  # as `answering_precision` names it; version 1 has neither this nor the budgets
+    budgets: Budgets | None = None
     max_error: Share
     confidence: Share
     questions: dict[str, FittedRule]
+
+    def check(self, path: object, precision: str, budgets: Budgets) -> None:
+        """Raise unless the model runs as it did for the fit, since the error bounds hold for nothing else."""
+        pairs = {"precision": (self.precision, answering_precision(precision))} if self.precision else {}
+        if self.budgets:
+            pairs |= {name: (getattr(self.budgets, name), getattr(budgets, name)) for name in Budgets.__struct_fields__}
+        differing = {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
+        if differing:
+            fitted, running = (", ".join(_flag(name, pair[i]) for name, pair in differing.items()) for i in (0, 1))
+            raise FileError(
+                f"{path} was fitted with {fitted}, and the model is loaded with {running}; "
+                "load it as it was fitted, or run `adjudge calibrate` again"
+            )
+
+
+def answering_precision(precision: str) -> str:
+    """Name the mode whose answers a running one gives.
+
+    `compensated` keeps float32's probabilities, and `adaptive` runs in float32 whatever is near a threshold.
+    """
+    return "fp32" if precision in ("compensated", "adaptive") else precision
+
+
+def _flag(name: str, value: object) -> str:
+    flag = "--" + name.replace("_", "-")
+    if value is None or isinstance(value, bool):
+        return flag if value else f"no {flag}"
+    return f"{flag} {value}"
 
 
 class Rules:
     """The rule for any question. Without a calibration that covers it, nothing vouches for an answer."""
 
-    def __init__(self, fitted: dict[str, FittedRule]) -> None:
+    def __init__(self, fitted: dict[str, FittedRule], budgets: Budgets | None = None) -> None:
+        self._budgets = budgets
         self._by_id = fitted
         self._by_digest = {rule.digest: rule for rule in fitted.values()}  # some routes give their questions no id
 
@@ -67,9 +109,29 @@ class Rules:
             )
         return rule
 
+    def check_budget(self, question: Question, budget: Budget, is_cut: bool) -> None:
+        """Raise if a request's own budget has a calibrated question read otherwise than in the fit."""
+        fitted = self._budgets
+        if fitted is None:
+            return
+        if is_cut and not fitted.allow_truncation:
+            problem = "without truncation; shorten the request"
+        elif budget.max_len != fitted.max_len or budget.head_max_len != fitted.head_max_len:
+            problem = 'with other token budgets; leave "max_len" and "head_max_len" out of the request'
+        else:
+            return
+        if self.of(question) is not ALWAYS_REVIEW:
+            raise RequestError(
+                f"question {quote(question.id)} was calibrated {problem}, or run `adjudge calibrate` again"
+            )
+
 
 def read_calibration(path: Path) -> Calibration:
-    return as_stored(path, read_json(path), FORMAT, VERSION, Calibration, "make one with `adjudge calibrate`")
+    fix = "make one with `adjudge calibrate`"
+    calibration = as_stored(path, read_json(path), FORMAT, VERSION, Calibration, fix)
+    if calibration.version > 1 and not (calibration.precision and calibration.budgets):
+        raise FileError(f"{path} is damaged: it lacks its precision or its budgets; {fix}")
+    return calibration
 
 
 def question_digest(question: Question) -> str:

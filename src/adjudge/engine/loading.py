@@ -137,7 +137,11 @@ class Loader:
                 f"{deciders[0].name} differ; use that model, or run `adjudge calibrate` again"
             )
         for decider in deciders:
-            decider.rules = Rules(calibration.questions if decider.digest == calibration.model_digest else {})
+            if decider.digest == calibration.model_digest:
+                calibration.check(self._settings.calibration, decider.executor.precision, decider.budgets)
+                decider.rules = Rules(calibration.questions, calibration.budgets)
+            else:
+                decider.rules = Rules({})
 
     def _checkpoint(self, source: Source | None, variant: str | None) -> Loaded:
         check_system(self._settings.device)

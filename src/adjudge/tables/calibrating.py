@@ -3,7 +3,8 @@
 import logging
 from collections import Counter
 
-from adjudge.decisions.calibration import Calibration, question_digest
+from adjudge.decisions.calibration import Calibration, answering_precision, question_digest
+from adjudge.engine.deciding.decider import Decider
 from adjudge.engine.deciding.routing import Model
 from adjudge.errors import FileError, quote
 from adjudge.tables.fitting import CONFIDENCE, fit_rule, percent, too_few
@@ -21,6 +22,7 @@ def require_rows(rows: list[Labelled], max_error: float) -> None:
 
 
 def calibrate(model: Model, found: Observations, max_error: float) -> Calibration:
+    assert isinstance(model, Decider)  # the command refuses a router
     rules = {}
     for question, seen in found.by_question.items():
         readings, labels = [each.reading for each in seen], [each.label for each in seen]
@@ -35,6 +37,8 @@ def calibrate(model: Model, found: Observations, max_error: float) -> Calibratio
     return Calibration(
         model=repaired(model.name),
         model_digest=model.digest,
+        precision=answering_precision(model.executor.precision),
+        budgets=model.budgets,
         max_error=max_error,
         confidence=CONFIDENCE,
         questions=rules,

@@ -11,9 +11,9 @@ from adjudge.checkpoint.sources.identity import model_digest
 from adjudge.checkpoint.sources.source import Location
 from adjudge.checkpoint.text.tokenizer import Ids
 from adjudge.decisions.answers import answer, usage
-from adjudge.decisions.calibration import Rules
+from adjudge.decisions.calibration import Budgets, Rules
 from adjudge.decisions.families.catalog import open_family
-from adjudge.decisions.families.family import Family, Prompt, Reading, State
+from adjudge.decisions.families.family import NO_CUT, Family, Prompt, Reading, State
 from adjudge.decisions.questions import Question
 from adjudge.decisions.request import Budget, Request
 from adjudge.decisions.results import Answer, Result
@@ -71,6 +71,14 @@ class Decider:
         return model_digest(self._location)
 
     @property
+    def budgets(self) -> Budgets:
+        """Return the budgets in use, as a calibration records them."""
+        settings, budget = self.settings, self.budget
+        return Budgets(
+            budget.max_len, budget.head_max_len, settings.allow_truncation, settings.long, settings.literal_text
+        )
+
+    @property
     def longest_row(self) -> int:
         return self.family.max_positions
 
@@ -103,6 +111,8 @@ class Decider:
                 prompt = windowed_prompt(self.family, question, state, budget, self._frame, allowance - tokens)
             else:
                 prompt = self.family.prompt(question, state, budget)
+            if self.rules:
+                self.rules.check_budget(question, budget, prompt.cut != NO_CUT)
             prompts[question.id] = prompt
             lengths, cut = [row.length for row in prompt.rows], prompt.cut
             if limit and (whole := max(lengths) + cut.state + cut.instructions + cut.options) > limit:
