@@ -38,6 +38,12 @@ class Controls(msgspec.Struct, kw_only=True):
     lang_guess: str | None = None
 
 
+class Warned(msgspec.Struct, kw_only=True):
+    """`warnings` names the keys of the request that were ignored, if there were any."""
+
+    warnings: list[str] | msgspec.UnsetType = msgspec.UNSET
+
+
 class Events(msgspec.Struct):
     """A reply that goes out as server-sent events."""
 

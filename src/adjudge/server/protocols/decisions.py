@@ -12,7 +12,18 @@ from adjudge.decisions.questions import Option, Question, parse_question
 from adjudge.decisions.request import build_request
 from adjudge.decisions.results import Answer, Cut, Result
 from adjudge.errors import RequestError, quote
-from adjudge.server.protocols.call import Call, Context, Controls, Text, as_object, convert, extras, keys_of, lone
+from adjudge.server.protocols.call import (
+    Call,
+    Context,
+    Controls,
+    Text,
+    Warned,
+    as_object,
+    convert,
+    extras,
+    keys_of,
+    lone,
+)
 from adjudge.server.protocols.decisions_input import (
     InputItem,
     InputPart,
@@ -106,7 +117,7 @@ class DecisionsUsage(Struct, omit_defaults=True):
     windows: dict[str, int] | None = None
 
 
-class DecisionsReply(Struct):
+class DecisionsReply(Warned):
     model: str
     answers: list[PredicateAnswer | ChoiceAnswer | ScoreAnswer]
     usage: DecisionsUsage

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from msgspec import Meta, Struct
+from msgspec import Meta
 
 from adjudge.decisions.keys import INSTRUCTIONS_NAMES, STATE_NAMES, refuse_misnamed, unknown_keys
 from adjudge.decisions.questions import QuestionType, parse_question
@@ -15,6 +15,7 @@ from adjudge.server.protocols.call import (
     Context,
     Controls,
     Text,
+    Warned,
     as_object,
     convert,
     extras,
@@ -57,7 +58,7 @@ _CHAT_KEYS = keys_of(
 )
 
 
-class _Reply(Struct, kw_only=True, omit_defaults=True):
+class _Reply(Warned, kw_only=True, omit_defaults=True):
     model: str
     usage: Usage
     latency_ms: int

@@ -14,7 +14,7 @@ from adjudge.engine.deciding.dispatcher import Item, at_index
 from adjudge.engine.deciding.routing import Model
 from adjudge.errors import RequestError
 from adjudge.server.failures import ErrorReply, Refusal, describe
-from adjudge.server.protocols.call import Call, Content, Context, Controls, as_object, lone, warned
+from adjudge.server.protocols.call import Call, Content, Context, Controls, Warned, as_object, lone, warned
 
 Share = Annotated[float, Meta(ge=0, le=1)]
 
@@ -66,21 +66,21 @@ class Routing(Struct):
     model: str
 
 
-class SystemOneReply(Struct):
+class SystemOneReply(Warned):
     model: str
     answers: dict[str, SystemOneAnswer]
     usage: Usage
     routing: Routing
 
 
-class BatchReply(Struct):
+class BatchReply(Warned):
     """A state that failed has an error reply in its place."""
 
     results: list[Annotated[Any, Meta(description="A SystemOneReply or an ErrorReply.")]]
     total_usage: Usage
 
 
-class PredictReply(Struct):
+class PredictReply(Warned):
     results: list[Result]
     elapsed_ms: float
     backend: str
