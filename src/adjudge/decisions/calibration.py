@@ -4,7 +4,7 @@ import hashlib
 import json
 from functools import lru_cache
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta
@@ -38,6 +38,7 @@ class FittedRule(Rule, frozen=True):
     accepted: int
     mistakes: int  # among the accepted
     error_bound: Share | None
+    question: dict[str, Any] | None = None  # its System One form, for a server to list; version 1 lacks it
 
 
 class Budgets(msgspec.Struct, frozen=True):

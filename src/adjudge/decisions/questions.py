@@ -76,6 +76,26 @@ def parse_question(question_id: str, definition: object) -> Question:
         raise RequestError(f"question {quote(question_id)}: {error}") from None
 
 
+def definition_of(question: Question) -> dict[str, Any]:
+    """Return a System One form, in JSON's types, from which `parse_question` makes the same question."""
+    definition: dict[str, Any] = {"type": question.type, "instructions": question.instructions}
+    options = question.options
+    if question.type == "noul":
+        if any(option.description for option in options):
+            definition["criteria"] = {option.key: option.description for option in options if option.description}
+        if any(option.label != option.key for option in options):
+            definition["labels"] = {option.key: option.label for option in options}
+    elif question.type == "score":
+        definition["criteria"] = [option.description for option in options]
+    elif any(option.description for option in options):
+        definition["criteria"] = {option.label: option.description or None for option in options}
+    else:  # only a boolean's key differs from its label
+        definition["criteria"] = [each.label if each.key == each.label else each.key == "true" for each in options]
+    if question.order:
+        definition["option_order"] = list(question.order)
+    return definition
+
+
 def question_warnings(question_id: str, definition: Mapping[Any, Any]) -> list[str]:
     """Return a warning for each key that `parse_question` passes over."""
     if _KEYS.issuperset(definition):

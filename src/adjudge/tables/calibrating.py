@@ -3,7 +3,10 @@
 import logging
 from collections import Counter
 
+import msgspec
+
 from adjudge.decisions.calibration import Calibration, answering_precision, question_digest
+from adjudge.decisions.questions import definition_of
 from adjudge.engine.deciding.decider import Decider
 from adjudge.engine.deciding.routing import Model
 from adjudge.errors import FileError, quote
@@ -26,7 +29,8 @@ def calibrate(model: Model, found: Observations, max_error: float) -> Calibratio
     rules = {}
     for question, seen in found.by_question.items():
         readings, labels = [each.reading for each in seen], [each.label for each in seen]
-        rules[question.id] = rule = fit_rule(readings, labels, max_error, question_digest(question))
+        rule = fit_rule(readings, labels, max_error, question_digest(question))
+        rules[question.id] = msgspec.structs.replace(rule, question=definition_of(question))
         if rule.threshold is None:
             right = sum(each.choice == each.label for each in seen)
             reason = too_few(len(seen), max_error) or (
