@@ -3,9 +3,10 @@
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from adjudge.checkpoint.sources.source import canonical_variant
-from adjudge.decisions.calibration import Calibration
+from adjudge.decisions.calibration import Calibration, FittedRule, read_calibration
 from adjudge.engine.deciding.routing import AUTO, LanguageRouter, Model
 from adjudge.engine.generating.writer import Writer
 from adjudge.engine.loading import Loaded, Loader
@@ -25,6 +26,9 @@ class Registry:
         """`names` replace those of the first models."""
         if len(names) > len(wanted) or not all(name.strip() and name.isprintable() for name in names):
             raise SettingError("give --served-model-name at most once for each model, with a printable name")
+        if calibration is None and settings.calibration is not None:
+            calibration = read_calibration(Path(settings.calibration))
+        self._calibration = calibration
         self._loader = Loader(settings, calibration)
         opened = self._loader.load_all(wanted)
         self.created = int(time.time())
@@ -73,6 +77,14 @@ class Registry:
 
     def unknown(self, name: str) -> Refusal:
         return Refusal(404, f"the model {quote(name)} is not loaded; use {', '.join(self.models)}", "model_not_found")
+
+    def calibrated(self, model: Loaded) -> dict[str, FittedRule]:
+        """The rules that were fitted for this model, or for one that it routes to, by question id."""
+        decider, calibration = model.decider, self._calibration
+        parts = (decider.english, decider.multilingual) if isinstance(decider, LanguageRouter) else (decider,)
+        if calibration and any(part.digest == calibration.model_digest for part in parts):
+            return calibration.questions
+        return {}
 
     def lost(self) -> str | None:
         """Why a device of any model or replica can run nothing more, if that is so."""

@@ -2,9 +2,9 @@
 
 import logging
 import time
-from typing import Literal
+from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from adjudge.engine.deciding.dispatcher import Dispatcher
 from adjudge.engine.deciding.routing import LanguageRouter
@@ -28,10 +28,14 @@ class Health(Struct, omit_defaults=True):
 
 
 class OpenAiModel(Struct):
+    """`calibrated` has the ids of the questions in the model's calibration, and `questions` those that it stores."""
+
     id: str
     created: int
     object: Literal["model"] = "model"
     owned_by: str = "adjudge"
+    calibrated: list[str] | UnsetType = UNSET
+    questions: dict[str, dict[str, Any]] | UnsetType = UNSET
 
 
 class TypeSafeModel(Struct):
@@ -86,14 +90,21 @@ class Status:
         models, created = self._registry.models, self._registry.created
         day = time.strftime("%Y-%m-%d", time.gmtime(created))
         cards = [TypeSafeModel(name, _description(model), day) for name, model in models.items()]
-        return Reply(encode(Models([OpenAiModel(name, created) for name in models], cards)))
+        return Reply(encode(Models(list(map(self._entry, models.values())), cards)))
 
     async def model(self, exchange: Exchange) -> Reply:
         name = exchange.scope["path_params"]["model"]
         model = self._registry.named(name) or self._registry.named(name.rstrip("/"))
         if not model:
             raise self._registry.unknown(name)
-        return Reply(encode(OpenAiModel(model.name, self._registry.created)))
+        return Reply(encode(self._entry(model)))
+
+    def _entry(self, model: Loaded) -> OpenAiModel:
+        rules = self._registry.calibrated(model)
+        questions = {name: rule.question for name, rule in rules.items() if rule.question}
+        return OpenAiModel(
+            model.name, self._registry.created, calibrated=list(rules) or UNSET, questions=questions or UNSET
+        )
 
 
 def _description(loaded: Loaded) -> str:

@@ -8,6 +8,8 @@ _FILES = {
     "/": ("index.html", b"text/html"),
     "/playground.css": ("playground.css", b"text/css"),
     "/playground.js": ("playground.js", b"text/javascript"),
+    "/reply.js": ("reply.js", b"text/javascript"),
+    "/request.js": ("request.js", b"text/javascript"),
 }
 _POLICY = b"default-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
 _HEADERS = [
