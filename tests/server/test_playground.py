@@ -184,6 +184,7 @@ def test_a_key_is_asked_for_and_never_copied_or_kept(visit, keyed):
 def test_the_work_outlasts_a_reload_and_a_visit_elsewhere(visit, server):
     page = visit(server)
     start = form(page)
+    assert page.is_hidden("#reset")
     page.fill("#state", AWKWARD)
     page.check("#truncate")
     page.locator("[name=remove]").first.click()
@@ -278,7 +279,7 @@ def test_the_page_starts_from_the_calibrated_questions_exactly_as_they_were_fitt
     assert page.locator(".badge").count() == len(reply["answers"]) == len(CALIBRATED)
     page.locator("[name=instructions]").first.fill("Who?")
     decide(page)
-    assert "Start over" in page.inner_text("#error")
+    assert "Reset" in page.inner_text("#error")
     page.once("dialog", lambda dialog: dialog.accept())
     page.click("#reset")
     assert decide(page) == (request, reply)

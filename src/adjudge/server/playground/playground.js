@@ -108,6 +108,7 @@ function changed() {
     Object.assign(criteria, { hidden: type === "noul", placeholder: HINTS[type] ?? "", rows });
     field(card, "instructions").placeholder = type === "noul" ? "A statement that is true or false" : "What to decide";
   }
+  $("reset").hidden = !ownQuestions;
   showSnippet();
   keepWork();
 }
@@ -224,10 +225,10 @@ $("add").onclick = () => {
   field(card, "instructions").focus();
 };
 $("reset").onclick = () => {
-  if (ownQuestions && !confirm("Replace your questions with those that the page starts from?")) return;
+  if (!confirm("Replace your questions with those that the page starts from?")) return;
   ownQuestions = false;
   offerQuestions();
-  keepWork();
+  changed();
 };
 const tabs = document.querySelectorAll("[data-language]");
 for (const tab of tabs) {

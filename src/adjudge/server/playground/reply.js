@@ -50,7 +50,7 @@ export function explain({ message, code, status }) {
   const sentence = `${cause[0].toUpperCase()}${cause.slice(1)}.`;
   if (message.includes("--allow-truncation")) return `${sentence} Shorten it, or tick “Allow truncation”.`;
   if (message.includes("calibrated without truncation")) return `${sentence} Shorten the text.`;
-  if (message.includes("the one that was calibrated")) return `${sentence} Give it another id, or press “Start over”.`;
+  if (message.includes("the one that was calibrated")) return `${sentence} Give it another id, or press “Reset”.`;
   if (code === "context_length_exceeded" || status === 413 || message.includes("--max-")) {
     return `${sentence} Use a shorter text, or fewer questions or options.`;
   }
