@@ -64,6 +64,12 @@ def test_an_unknown_key_is_named_once_and_misnamed_instructions_fail_their_line(
     assert warning.startswith("adjudge: line 2: the key 'min_confidance'")
 
 
+def test_bench_names_an_unknown_key_of_its_input(small, tmp_path):
+    (file := tmp_path / "requests.json").write_text(json.dumps(REQUEST | {"max_length": 9}))
+    done = adjudge("bench", small, "--device", "cpu", "--input", file, "--seconds", 0, "--no-modes")
+    assert done.returncode == 0 and "the key 'max_length'" in done.stderr
+
+
 @pytest.fixture
 def conversation(small):
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)

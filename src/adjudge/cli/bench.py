@@ -1,5 +1,6 @@
 """`adjudge bench`"""
 
+import logging
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -39,6 +40,8 @@ def bench(
         requests = [request for each in read_documents(file) for _, request in each.requests() if request.questions]
         if not requests:
             raise RequestError(f"{file} holds no question")
+        for warning in dict.fromkeys(warning for request in requests for warning in request.warnings):
+            logging.getLogger("adjudge").warning("%s: %s", file, warning)
     # Rounds repeat their input, which a prefix cache would not compute again.
     with closing(replace(flags, prefix_cache=False).load()) as model:
         writer, executor = model.writer if file is None else None, model.executor

@@ -2,11 +2,14 @@
 
 from collections.abc import Collection, Iterable, Mapping
 from difflib import get_close_matches
+from functools import lru_cache
 from itertools import islice
 from typing import Any
 
 from adjudge.decisions.values import plain
 from adjudge.errors import RequestError, quote
+
+Names = tuple[str, ...] | frozenset[str]
 
 # What other routes and other tools call the same thing.
 INSTRUCTIONS_NAMES = (
@@ -37,7 +40,7 @@ def unknown_keys(members: Mapping[Any, Any], known: frozenset[str], where: str =
     return warnings
 
 
-def refuse_misnamed(members: Mapping[Any, Any], wanted: str, names: Collection[str], where: str = "") -> None:
+def refuse_misnamed(members: Mapping[Any, Any], wanted: str, names: Names, where: str = "") -> None:
     """Raise if `wanted` is absent, and another key is one of its other `names` or nearly so."""
     if members.get(wanted) is not None:
         return
@@ -52,7 +55,12 @@ def _strangers(members: Mapping[Any, Any], known: Collection[str]) -> Iterable[o
     return (plain(key) for key, value in members.items() if key not in known and value is not None)
 
 
-def _nearest(key: object, names: Collection[str]) -> str | None:
+def _nearest(key: object, names: Names) -> str | None:
     if not isinstance(key, str) or len(key) > _LONGEST_NAME:
         return None
-    return next(iter(get_close_matches(key.strip().lower(), names, 1, _LEAST_LIKENESS)), None)
+    return _remembered_nearest(key.strip().lower(), names)
+
+
+@lru_cache(256)  # a client sends the same keys in every request
+def _remembered_nearest(key: str, names: Names) -> str | None:
+    return next(iter(get_close_matches(key, names, 1, _LEAST_LIKENESS)), None)
