@@ -162,7 +162,9 @@ def test_a_folders_optional_files_give_ends_tokens_and_templates(folder):
     assert (vocabulary.end_ids, vocabulary.template.render(HELLO)) == ({0, 2, 6, 7}, "from the\nfile")
 
 
-def test_tokenizer_json_alone_is_enough(folder):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_tokenizer_json_alone_is_enough(folder, encoding):
+    (folder / "tokenizer.json").write_text((folder / "tokenizer.json").read_text(encoding="utf-8"), encoding=encoding)
     (folder / "tokenizer_config.json").unlink()
     vocabulary = from_folder(folder)
     assert vocabulary.template.is_fallback and vocabulary.end_ids == {0, 2}

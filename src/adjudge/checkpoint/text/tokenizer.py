@@ -1,5 +1,6 @@
 """A checkpoint's tokenizer, set to encode bare text: no special tokens added, no padding, no truncation."""
 
+import codecs
 from functools import lru_cache, partial
 from itertools import groupby
 from pathlib import Path
@@ -18,7 +19,7 @@ _REMEMBERED_TEXTS = 4_096
 
 
 def read_tokenizer(path: Path) -> tokenizers.Tokenizer:
-    content = read_file(path)
+    content = read_file(path).removeprefix(codecs.BOM_UTF8)
     try:
         tokenizer = tokenizers.Tokenizer.from_buffer(content)
     except Exception as error:  # the library raises no narrower class
