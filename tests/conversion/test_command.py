@@ -1,6 +1,7 @@
 """`adjudge convert`: its report, its refusals, and what it leaves on the disk."""
 
 import re
+import sys
 import tracemalloc
 
 import pytest
@@ -50,6 +51,19 @@ def test_a_file_is_replaced_only_on_request_even_if_it_appears_meanwhile(folder,
     assert out.read_text() == "mine"
     convert(folder, out, "F16", overwrite=True, check=False)
     assert out.read_bytes().startswith(b"GGUF")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs links and modes")
+def test_a_link_is_written_through_and_the_mode_kept(tmp_path, folder, out):
+    target = tmp_path / "kept.gguf"
+    target.touch(0o600)
+    out.symlink_to(target)
+    convert(folder, out, "F16", overwrite=True, check=False)
+    assert out.is_symlink() and target.read_bytes().startswith(b"GGUF") and target.stat().st_mode & 0o777 == 0o600
+    out.unlink()
+    out.symlink_to(folder / "config.json")
+    with refused(SettingError, "another kind of file"):
+        convert(folder, out, "F16", overwrite=True)
 
 
 @pytest.mark.parametrize("failure", [KeyboardInterrupt(), OSError(28, "No space left on device")])

@@ -9,6 +9,7 @@ import typer
 from adjudge.backends.coreml.interface import BUCKETS
 from adjudge.backends.coreml.package import SUFFIX
 from adjudge.cli.options import ModelOption, Variant, one_model, option, switch
+from adjudge.cli.output import print_lines
 from adjudge.errors import SettingError, quote
 
 
@@ -49,10 +50,12 @@ def convert(
         path = output.expanduser()
         made, checked = export(source, path, precision or "fp32", lengths, variant, overwrite, not no_check)
         size = sum(file.stat().st_size for file in path.rglob("*") if file.is_file())
-        print(
+        print_lines(
             f"{output}: {made.precision}, buckets of {', '.join(map(str, made.buckets))} tokens, {size / 1e6:,.1f} MB"
         )
-        print("Its results agree with the CPU's." if checked else "It is checked against the CPU when a Mac loads it.")
+        print_lines(
+            "Its results agree with the CPU's." if checked else "It is checked against the CPU when a Mac loads it."
+        )
     else:
         raise SettingError(f"--to is {quote(to)}; use gguf or coreml")
 
@@ -89,11 +92,11 @@ def _to_gguf(source: str, output: Path, kind: str, base: str | None, overwrite: 
     finally:
         if bar.live.is_started:
             bar.stop()
-    print(f"{output}: {kind.upper()}, {output.expanduser().stat().st_size / 1e6:,.1f} MB")
+    print_lines(f"{output}: {kind.upper()}, {output.expanduser().stat().st_size / 1e6:,.1f} MB")
     if found:
-        print(f"Outputs differ from the input's by {found.error:.2%} of their spread.")
+        print_lines(f"Outputs differ from the input's by {found.error:.2%} of their spread.")
     if found and found.questions:
-        print(
+        print_lines(
             f"{found.same_answers} of {found.questions} sample questions get the same answer. "
             f"The largest change in a probability is {found.largest_change:.4f}."
         )

@@ -17,6 +17,7 @@ from adjudge.conversion.writer import Progress, write_gguf
 from adjudge.decisions.families.readouts import gguf_decision
 from adjudge.errors import CheckpointError, SettingError, quote
 from adjudge.models.decoders import check_decoder_config, is_decoder, open_decoder
+from adjudge.writing import move_into_place
 
 TYPES = ("F16", "Q8_0", "Q4_0")
 
@@ -51,7 +52,7 @@ def convert(
         _write(file, location, weights, kind, progress)
         comparison = compare(location, converted, kind) if check else None
         _require_place(output, overwrite)
-        file.replace(output)
+        move_into_place(file, output)
     return comparison
 
 

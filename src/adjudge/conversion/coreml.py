@@ -13,6 +13,7 @@ from adjudge.conversion.output import require_place, scratch_beside
 from adjudge.decisions.families.catalog import check_configs, open_family
 from adjudge.errors import CheckpointError, SettingError, quote
 from adjudge.models.decoders import is_decoder
+from adjudge.writing import copy_access, destination
 
 
 def export(
@@ -40,7 +41,8 @@ def export(
             runtime.compile_package(package, scratch / COMPILED)
             open_compiled(plan, description, scratch / COMPILED, None, 1)[0].close()
         _require_place(output, overwrite)
-        _move(package, output, aside=scratch / "replaced")
+        copy_access(output, package)
+        _move(package, destination(output), aside=scratch / "replaced")
     return description, checked
 
 
