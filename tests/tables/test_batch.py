@@ -1,6 +1,7 @@
 import datetime
 import decimal
 import json
+import math
 import os
 import subprocess
 import sys
@@ -98,10 +99,31 @@ def test_json_lines_keep_their_values_and_gaps(run, oracle):
     assert load("parquet")[0]["n"] == load("xlsx")[0]["n"] == str(2**70)
 
 
-def test_a_workbook_keeps_dates_numbers_and_formulas_without_a_result(run):
-    row = ["Late", datetime.datetime(2026, 3, 1, 9, 30), 1.5, True, "=1+1"]
-    run("batch", save("xlsx", [["text", "at", "n", "ok", "sum"], row]), "--output", "out.xlsx")
-    assert list(load("xlsx")[0].values())[:5] == row
+def test_json_numbers_and_broken_lines_pass_through_as_typed(run):
+    numbers = {"huge": "1e400", "long": "0.10000000000000000001", "price": "1.10", "nested": '[1.50, {"a": 1E2}]'}
+    whole = '{"text": "Late", ' + ", ".join(f'"{name}": {number}' for name, number in numbers.items())
+    broken = '{"text": "Lost",}'
+    write("in.jsonl", f"{whole}}}\n{broken}\n")
+    for suffix in FORMATS:
+        run("batch", "in.jsonl", "--output", f"out.{suffix}", status=1)
+        first, second = load(suffix)
+        assert second["adjudge_unread"] == broken
+        if suffix != "jsonl":
+            binary = {"price": 1.1} if suffix in ("parquet", "xlsx") else {}
+            assert {name: first[name] for name in numbers} == numbers | binary
+    assert Path("out.jsonl").read_text().startswith(whole)
+
+
+def test_floats_that_json_lacks_are_written_as_json(run):
+    run("batch", save("parquet", [["text", "a", "b"], ["Late", math.nan, math.inf]]), "--output", "out.jsonl")
+    assert list(load("jsonl")[0].values())[:3] == ["Late", None, "inf"]
+
+
+def test_a_workbook_keeps_dates_and_numbers_and_names_a_formula_without_a_result(run):
+    row = ["Late", datetime.datetime(2026, 3, 1, 9, 30), 1.5, True]
+    done = run("batch", save("xlsx", [["text", "at", "n", "ok", "sum"], [*row, "=1+1"]]), "--output", "out.xlsx")
+    assert list(load("xlsx")[0].values())[:5] == [*row, None]
+    assert "row 2: it has a formula without a saved result" in done.stderr
 
 
 def test_text_like_a_formula_stays_text(run):

@@ -99,6 +99,56 @@ def test_a_choice_that_flips_with_the_order_is_pointed_out(evaluate, oracle):
     assert not any("order" in warning for warning in evaluate(labelled(), model=parallel)["team"]["warnings"])
 
 
+def test_the_commonest_label_is_named_when_it_does_better(evaluate, oracle):
+    answers = [expected_cells(oracle, text)["team"] for text in TEXTS]
+    rarest = min(TEAMS, key=answers.count)
+    warnings = evaluate(labelled(teams=[rarest] * 3))["team"]["warnings"]
+    assert any(f"{rarest!r} gets 30 of 30 right, and the model gets {answers.count(rarest)};" in w for w in warnings)
+
+
+@pytest.fixture
+def agreeing(oracle):
+    """A table whose `refund` is labelled as the model answers, and whose `team` never is."""
+    rows = [["text", "team", "refund"]]
+    for text in example_texts()[:70]:
+        cells = expected_cells(oracle, text)
+        rows.append([text, next(team for team in TEAMS if team != cells["team"]), cells["refund"]])
+    return rows
+
+
+def test_the_threshold_is_that_of_calibrate_with_or_without_its_file(evaluate, run, agreeing):
+    plain = evaluate(agreeing)
+    run("calibrate", "in.csv", "--output", "fit.json")
+    stored = json.loads(Path("fit.json").read_text())["questions"]["refund"]
+    for found in plain, evaluate(agreeing, "--calibration", "fit.json"):
+        cut = found["refund"]["threshold"]
+        assert (cut["value"], cut["automated"], cut["mistakes"]) == (stored["threshold"], stored["accepted"], 0)
+        assert cut["error_bound"] == pytest.approx(1 - 0.05 ** (1 / 70))
+        assert found["team"]["threshold"]["value"] is None and "label more rows" in found["team"]["threshold"]["advice"]
+    assert "--max-error 0.1`" in evaluate(agreeing[:31])["refund"]["threshold"]["advice"]
+    others = evaluate(labelled(), "--calibration", "fit.json")
+    assert "over the target of 5%" in others["refund"]["threshold"]["advice"]
+    assert "lacks this question" in others["urgency"]["threshold"]["advice"]
+
+
+@pytest.mark.full
+def test_the_report_states_its_thresholds_and_reads_on_a_phone(run, agreeing):
+    run("evaluate", write("in.csv", agreeing))
+    with chromium() as browser:
+        page = browser.new_page()
+        page.goto(Path("in-report.html").resolve().as_uri())
+        for width in 390, 800, 1280:
+            page.set_viewport_size({"width": width, "height": 800})
+            assert page.evaluate("document.documentElement.scrollWidth") == width
+            assert page.evaluate("[...document.querySelectorAll('.cards')].every(t => t.offsetWidth < innerWidth)")
+            assert min(cell.bounding_box()["width"] for cell in page.locator("td.text").all()) > 240
+        team, refund = page.locator(".threshold").all_inner_texts()
+        assert "No threshold" in team and "label more rows" in team
+        assert "Threshold 0.0000 automates 70 of 70 rows (100.0%), and 0 of those are wrong" in refund
+        assert "mistakes: 10 of 70" in page.inner_text("main")
+        assert "the commonest label does better" in page.inner_text("main")
+
+
 @pytest.fixture
 def marked_up(run):
     """The terminal summary and the report of a table with markup in every place."""

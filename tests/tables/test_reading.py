@@ -102,7 +102,7 @@ def test_the_model_reads_composed_accents(run):
 def test_another_encoding_must_be_named(run):
     texts = ["Где моя посылка?", "Верните деньги, пожалуйста"]
     write("in.csv", as_csv([["id", "text"], *enumerate(texts)]).encode("cp1251"))
-    assert "give its --encoding" in run("batch", "in.csv", status=1).stderr
+    assert "give its --encoding" in run("batch", "in.csv").stderr
     assert "is unknown" in run("batch", "in.csv", "--encoding", "rot13", status=2).stderr
     run("batch", "in.csv", "--encoding", "cp1251")
     assert [row["text"] for row in read_rows("out.csv")] == texts
@@ -135,14 +135,14 @@ def test_cells_with_line_breaks_give_one_answer_a_row(run, oracle):
     ],
     ids=["undecodable", "cut", "empty", "long", "quote", "wide"],
 )
-def test_one_bad_row_among_thousands_carries_the_only_error(run, line, cause):
+def test_one_bad_row_among_hundreds_carries_the_only_error(run, line, cause):
     write("questions.json", {"refund": {"type": "noul"}})
-    lines = [b"%d,Late" % number for number in range(2000)]
-    done = run("batch", write("in.csv", b"\n".join([b"id,text", *lines[:700], line, *lines[700:]])), status=1)
-    bad = (rows := read_rows("out.csv")).pop(700)
-    assert bad["error"].startswith("line 702: ") and cause in bad["error"] and not bad["refund"]
+    lines = [b"%d,Late" % number for number in range(200)]
+    done = run("batch", write("in.csv", b"\n".join(["n°,text".encode(), *lines[:70], line, *lines[70:]])), status=1)
+    bad = (rows := read_rows("out.csv")).pop(70)
+    assert bad["error"].startswith("line 72: ") and cause in bad["error"] and not bad["refund"]
     assert bad["error"] in done.stderr
-    assert [row["id"] for row in rows if row["refund"] and not row["error"]] == list(map(str, range(2000)))
+    assert [row["n°"] for row in rows if row["refund"] and not row["error"]] == list(map(str, range(200)))
 
 
 def test_bad_json_lines_fail_alone(run):

@@ -1,3 +1,4 @@
+import hashlib
 import json
 import random
 import shutil
@@ -117,3 +118,17 @@ def test_version_1_resumes_and_a_newer_one_is_refused(run, monkeypatch):
     assert "2 resumed" in run("batch", "in.csv", "--resume").stderr
     stored = [json.loads(line)[1] for line in SAMPLE.read_text().splitlines()[1:]]
     assert [float(row["team_probability"]) for row in read_rows("out.csv")[:2]] == stored
+
+
+def test_a_version_1_state_gives_no_answers_to_rows_that_are_now_read_otherwise(run, monkeypatch):
+    header, *rows = SAMPLE.read_text().splitlines(keepends=True)
+    monkeypatch.setattr(Decider, "digest", json.loads(header)["model"])
+
+    def resume(content):
+        digest = hashlib.sha256(write("in.csv", content).read_bytes()).hexdigest()
+        write(STATE, "".join([header.replace(json.loads(header)["table"], digest), *rows]))
+        return run("batch", "in.csv", "--resume", status=1).stderr
+
+    assert "reads this table changed" in resume('id\ttext\n1\t"Broken\n2\tMine is 27"\n3\tLate\n')
+    assert "2 resumed" in resume("id,text,city\n1,Late,Bern\n2,Dear team\nrefund me,Rome\n")
+    assert [bool(row["team"]) for row in read_rows("out.csv")] == [True, False, False]

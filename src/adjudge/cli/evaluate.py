@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from adjudge.cli import tables
 from adjudge.cli.options import Json, ModelFlags, option, with_model_flags
-from adjudge.cli.output import print_json, print_table, visible
+from adjudge.cli.output import print_json, print_lines, print_table, visible
+from adjudge.decisions.calibration import read_calibration
 
 if TYPE_CHECKING:
     from adjudge.tables.evaluation import QuestionReport
@@ -35,22 +36,27 @@ def evaluate(
     from adjudge.tables import evaluation
     from adjudge.tables.labels import read_labels
     from adjudge.tables.observing import observe
-    from adjudge.tables.output import replacing
+    from adjudge.tables.output import REPORT, replacing
     from adjudge.tables.report import render
 
     report = report or Path(f"{inputs.table.path.stem}-report.html")
-    inputs.protect(report, flags.calibration)
+    inputs.protect(report, flags.calibration, kind=REPORT)
     rows = read_labels(inputs)
     with tables.unrounded_model(flags, source) as model, tables.progress() as progress:
-        found = evaluation.evaluate(model.name, inputs.table.path.name, observe(inputs, rows, model, progress, True))
-    if json:
-        print_json(found)
-    else:
-        for question in found.questions:
-            _show(question, found.calibrated)
-    with replacing(report) as file:
-        file.write(render(found).encode())
-    print(f"adjudge: wrote {report}", file=sys.stderr)
+        calibration = read_calibration(flags.calibration) if flags.calibration else None
+        seen = observe(inputs, rows, model, progress, True)
+        found = evaluation.evaluate(model.name, inputs.table.path.name, seen, calibration)
+    # Neither output depends on the other: a full disk leaves the summary, and a closed pipe leaves the report.
+    try:
+        if json:
+            print_json(found)
+        else:
+            for question in found.questions:
+                _show(question, found.calibrated)
+    finally:
+        with replacing(report) as file:
+            file.write(render(found).encode())
+        print(f"adjudge: wrote {report}", file=sys.stderr)
     tables.fail_on_rows(len(found.errors), next(iter(found.errors), None), "which the figures leave out")
 
 
@@ -67,11 +73,11 @@ def _show(question: "QuestionReport", calibrated: bool) -> None:
         )
     elif calibrated:
         lines.append("every answer needs review")
-    print(*map(visible, [*lines, *(f"warning: {warning}" for warning in question.warnings)]), sep="\n", end="\n\n")
+    print_lines(*lines, *(f"warning: {warning}" for warning in question.warnings), "")
     if (count := len(question.options)) <= _WIDEST_MATRIX:
         matrix = [(name, *counts) for name, counts in zip(question.options, question.confusion, strict=True)]
         print_table(matrix, ["Label \\ answer", *map(visible, question.options)], range(1, count + 1))
-        print()
+        print_lines("")
     if question.mistakes:
         rows = [
             (
@@ -83,4 +89,4 @@ def _show(question: "QuestionReport", calibrated: bool) -> None:
             for each in question.mistakes[:_MISTAKES]
         ]
         print_table(rows, ["Surest mistakes", "Label", "Answer", "Text"])
-        print()
+        print_lines("")

@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -18,7 +18,7 @@ from adjudge.errors import AdjudgeError, SettingError
 if TYPE_CHECKING:
     from adjudge.tables.inputs import Inputs
 
-_LIBRARIES = ("charset_normalizer", "matplotlib", "openpyxl", "pyarrow", "scipy")
+_LIBRARIES = ("chardet", "matplotlib", "openpyxl", "pyarrow", "scipy")
 _LOG_SECONDS = 10
 
 Sources = Annotated[
@@ -27,7 +27,7 @@ Sources = Annotated[
 ]
 Questions = Annotated[Path, option("FILE", "A JSON object of questions by id.")]
 TextColumns = Annotated[list[str] | None, option("NAME", "What the model reads. Repeat it for several columns.")]
-Encoding = Annotated[str | None, option("NAME", "Of a text file that is neither Unicode nor Windows-1252.")]
+Encoding = Annotated[str | None, option("NAME", "Of a text file that is not Unicode, such as cp1250.")]
 Sheet = Annotated[str | None, option("NAME", "Of a workbook with several tables.")]
 
 
@@ -76,7 +76,8 @@ def progress() -> Iterator[Callable[[int, int], None]]:
             rate = (done - first) / (now - start)
             line += f", {rate:,.1f} a second, about {duration((total - done) / rate)} left"
         if live or done > first:
-            print(f"\r{line:<78}" if live else line, end="" if live else "\n", file=sys.stderr, flush=True)
+            with suppress(OSError):  # a log that nobody reads any more must not end the run
+                print(f"\r{line:<78}" if live else line, end="" if live else "\n", file=sys.stderr, flush=True)
 
     try:
         yield show

@@ -19,9 +19,10 @@ from adjudge.cluster.session import Session, remote_failure, silence
 from adjudge.engine.loading import Loader
 from adjudge.errors import FileError
 from adjudge.tables.answering import Answers, LocalAnswerer
+from adjudge.tables.cells import ABSENT, cell_text
 from adjudge.tables.columns import Cells, Columns
 from adjudge.tables.stream import UNROUNDED
-from adjudge.tables.table import ABSENT, Record, cell_text
+from adjudge.tables.table import Record
 
 _CHUNK_BATCHES = 8  # of the model's, so that a chunk outlasts Ray's work on it. A kill loses the work on a chunk
 _CHARACTERS_PER_TOKEN = 4

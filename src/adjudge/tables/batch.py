@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, starmap
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +15,16 @@ from filelock import FileLock, Timeout
 from adjudge.checkpoint.sources.identity import file_digest
 from adjudge.decisions.calibration import question_digest
 from adjudge.engine.settings import Settings
-from adjudge.errors import FileError, quote
+from adjudge.errors import FileError, RequestError, quote
 from adjudge.tables.answering import Answerer
+from adjudge.tables.cells import repaired
 from adjudge.tables.columns import Cells
 from adjudge.tables.formats import writer_for
 from adjudge.tables.inputs import Inputs
 from adjudge.tables.journal import Journal, Run
 from adjudge.tables.output import beside, replacing
-from adjudge.tables.table import Record, repaired
+from adjudge.tables.table import Record
+from adjudge.writing import destination, naming_failures
 
 Progress = Callable[[int, int], None]  # with the rows that are done, and all rows
 
@@ -30,6 +32,7 @@ _ANSWER_SETTINGS = (
     *("precision", "allow_truncation", "max_len", "head_max_len"),
     *("decimals", "literal_text", "long", "context"),
 )
+_RESUME = "; once that is mended, add --resume to the same command"
 
 log = logging.getLogger("adjudge")
 
@@ -56,9 +59,9 @@ class Batch:
         unchanged = _stamp(table.path)
         summary = Summary(sum(1 for _ in table.records()))
         write = writer_for(output, summary.rows)
-        with ExitStack() as stack:
-            _lock(stack, beside(state, "lock"), output)
-            journal = stack.enter_context(closing(Journal(state, self.identity(), len(added), resume)))
+        with naming_failures(output, _RESUME), ExitStack() as stack:
+            _lock(stack, beside(destination(output), "resume.lock"), output)
+            journal = stack.enter_context(closing(Journal(state, self.identity(), len(added), resume, output)))
             summary.resumed = journal.finished
             if resume and not journal.finished:
                 log.warning("there is nothing to resume, so the run starts at the first row")
@@ -66,13 +69,13 @@ class Batch:
             def rows() -> Iterator[list[Any]]:
                 records = table.records()
                 # In this order, `zip` takes no record past the journal's end.
-                replayed = zip(journal.replay(), records, strict=False)
+                replayed = starmap(self._recheck, zip(journal.replay(), records, strict=False))
                 fresh = self._decide(records, journal, summary.rows, progress)
                 for cells, record in chain(replayed, fresh):
                     self._count(summary, cells)
                     yield record.cells + cells
 
-            with replacing(output) as file:
+            with replacing(output, _RESUME) as file:
                 write(file, table, added, rows())
                 if _stamp(table.path) != unchanged:
                     raise FileError(f"{table.path} changed during the run; delete {state}, and run it again")
@@ -90,13 +93,24 @@ class Batch:
         flags |= {"encoding": inputs.options.encoding, "sheet": inputs.options.sheet}
         flags["text_column"] = [[repaired(name), index] for name, index in inputs.text_columns.items()]
         flags["calibration"] = settings.calibration and file_digest(Path(settings.calibration))
+        given = {f"--{name.replace('_', '-')}": value for name, value in flags.items() if value is not None}
+        if inputs.table.reinterpreted:
+            given["the way that adjudge reads this table"] = 2
         questions = json.dumps([[question.id, question_digest(question)] for question in inputs.questions])
         return Run(
             table=file_digest(inputs.table.path),
             questions=hashlib.sha256(questions.encode()).hexdigest(),
             model=self._answerer.digest,
-            flags={f"--{name.replace('_', '-')}": value for name, value in flags.items() if value is not None},
+            flags=given,
         )
+
+    def _recheck(self, cells: Cells, record: Record) -> tuple[Cells, Record]:
+        """The journal of an earlier release may hold answers for a row that is now known to be unreadable."""
+        try:
+            self._inputs.state(record)
+        except RequestError as error:
+            cells = self._columns.failure(f"{self._inputs.table.place(record)}: {error}")
+        return cells, record
 
     def _decide(
         self, records: Iterator[Record], journal: Journal, rows: int, progress: Progress
@@ -122,7 +136,7 @@ class Batch:
 def check_output(inputs: Inputs, output: Path, calibration: Path | None) -> None:
     """Raise, before a model is loaded, unless the output and the files beside it can be written."""
     writer_for(output)
-    for path in output, beside(output, "resume"), beside(output, "resume.lock"):
+    for path in output, beside(output, "resume"), beside(destination(output), "resume.lock"):
         inputs.protect(path, calibration)
 
 
@@ -138,5 +152,8 @@ def _lock(stack: ExitStack, path: Path, output: Path) -> None:
     stack.callback(remove)
 
 
-def _stamp(path: Path) -> tuple[int, int]:
-    return (status := path.stat()).st_size, status.st_mtime_ns
+def _stamp(path: Path) -> tuple[int, int] | None:
+    if not path.exists():
+        return None
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns

@@ -5,10 +5,11 @@ from typing import Any
 
 from adjudge.decisions.results import Result
 from adjudge.engine.settings import Settings
+from adjudge.tables.cells import repaired
 from adjudge.tables.formats import Added
 from adjudge.tables.inputs import Inputs
 from adjudge.tables.stream import chosen, option_names
-from adjudge.tables.table import listed, loose, repaired
+from adjudge.tables.table import listed, loose
 
 Cells = list[Any]  # one for each added column; the last is the row's error
 

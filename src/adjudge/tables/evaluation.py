@@ -5,12 +5,14 @@ from collections import Counter
 import msgspec
 import numpy as np
 
+from adjudge.decisions.calibration import Calibration
 from adjudge.decisions.questions import Question, QuestionType
 from adjudge.errors import quote
+from adjudge.tables.cells import repaired
 from adjudge.tables.fitting import CONFIDENCE, too_few, upper_bound
 from adjudge.tables.observing import Observation, Observations
 from adjudge.tables.stream import option_names
-from adjudge.tables.table import repaired
+from adjudge.tables.threshold import USUAL_TARGET, Threshold, find_threshold
 
 _BINS = 10
 _MISTAKES = 10
@@ -18,7 +20,6 @@ _EXCERPT = 400
 _LEAST_ALIKE = 5  # rows, below which equal answers mean nothing
 _ALIKE_SHARE = 0.98
 _FLIP_SHARE = 0.02
-_USUAL_TARGET = 0.05
 
 
 class Share(msgspec.Struct):
@@ -58,6 +59,7 @@ class QuestionReport(msgspec.Struct):
     mistakes: list[Mistake]
     flips: Share | None  # when the options are reversed
     automated_mistakes: Share | None  # with a calibration: among the answers that need no review
+    threshold: Threshold
     warnings: list[str]
 
 
@@ -69,9 +71,9 @@ class Report(msgspec.Struct):
     errors: list[str]
 
 
-def evaluate(model: str, table: str, found: Observations) -> Report:
+def evaluate(model: str, table: str, found: Observations, calibration: Calibration | None = None) -> Report:
     calibrated = any(seen[0].answer.review is not None for seen in found.by_question.values())
-    questions = [_question(*pair) for pair in found.by_question.items()]
+    questions = [_question(question, seen, calibration) for question, seen in found.by_question.items()]
     return Report(repaired(model), repaired(table), calibrated, questions, list(map(repaired, found.errors)))
 
 
@@ -82,7 +84,7 @@ def share(count: int, total: int) -> Share:
     )
 
 
-def _question(question: Question, seen: list[Observation]) -> QuestionReport:
+def _question(question: Question, seen: list[Observation], calibration: Calibration | None) -> QuestionReport:
     names, ranked = option_names(question), sorted(seen, key=lambda each: -each.answer.answer_confidence)
     probabilities = np.array([each.answer.answer_confidence for each in ranked])
     right = np.array([each.choice == each.label for each in ranked])
@@ -98,6 +100,7 @@ def _question(question: Question, seen: list[Observation]) -> QuestionReport:
     flipped = [each.reversed_choice != each.choice for each in seen if each.reversed_choice is not None]
     automated = [each.choice != each.label for each in seen if each.answer.review is False]
     flips = share(sum(flipped), len(flipped)) if flipped else None
+    warnings = [_alike(seen, names), _beaten(seen, names), _order(flips), too_few(len(seen), USUAL_TARGET)]
     return QuestionReport(
         id=question.id,
         type=question.type,
@@ -113,7 +116,8 @@ def _question(question: Question, seen: list[Observation]) -> QuestionReport:
         mistakes=[_mistake(each, names) for each in ranked if each.choice != each.label][:_MISTAKES],
         flips=flips,
         automated_mistakes=share(sum(automated), len(automated)) if automated else None,
-        warnings=list(filter(None, [_alike(seen, names), _order(flips), too_few(len(seen), _USUAL_TARGET)])),
+        threshold=find_threshold(question, seen, calibration),
+        warnings=list(filter(None, warnings)),
     )
 
 
@@ -133,6 +137,17 @@ def _alike(seen: list[Observation], names: list[str]) -> str | None:
         return None
     how_often, differing = "always" if count == len(seen) else "nearly always", len(seen) - labelled
     return f"it is {how_often} answered {name}, whatever the text, though {differing:,} labels differ; reword it"
+
+
+def _beaten(seen: list[Observation], names: list[str]) -> str | None:
+    ((label, count),) = Counter(each.label for each in seen).most_common(1)
+    right = sum(each.choice == each.label for each in seen)
+    if right >= count:
+        return None
+    return (
+        f"the commonest label does better than the model: always answering {quote(names[label])} gets {count:,} of "
+        f"{len(seen):,} right, and the model gets {right:,}; reword the question, or try another model"
+    )
 
 
 def _order(flips: Share | None) -> str | None:

@@ -9,6 +9,7 @@ import msgspec
 
 from adjudge.decisions.stored import as_stored
 from adjudge.errors import FileError
+from adjudge.writing import open_like
 
 FORMAT, VERSION = "adjudge-resume", 1
 
@@ -30,10 +31,10 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
 class Journal:
     """A row is one write, so a kill tears at most the last line. `finished` counts the whole ones before it."""
 
-    def __init__(self, path: Path, run: Run, width: int, resume: bool) -> None:
+    def __init__(self, path: Path, run: Run, width: int, resume: bool, output: Path) -> None:
         self.path, self.finished = path, 0
         end = self._check(run, width, resume) if path.exists() else 0
-        self._file = path.open("ab")
+        self._file = open_like(path, "ab", output)
         self._file.truncate(end)
         if not end:
             self.append(run)

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 from adjudge.decisions.questions import Question
 from adjudge.errors import FileError, quote
+from adjudge.tables.cells import cell_text, is_blank, narrowed
 from adjudge.tables.inputs import Inputs
 from adjudge.tables.stream import option_names
-from adjudge.tables.table import Record, cell_text, is_blank, listed, loose, matches
+from adjudge.tables.table import Record, Table, listed, loose, matches
 
 # With the words that spreadsheets in some other languages save for a boolean.
 _TRUTH = {
@@ -37,9 +38,12 @@ def read_labels(inputs: Inputs) -> list[Labelled]:
     if not columns:
         problem = f"{table.path} has no column of labels, only {listed(table.columns)}"
         raise FileError(f"{problem}; name one after each question: {listed(missing)}")
-    rows = []
+    rows, total = [], 0
     for record in table.records():
-        labels = {}
+        labels, total = {}, total + 1
+        faults = [record.faults[index] for index in columns.values() if index in record.faults]
+        if faults and not record.error:
+            record = record._replace(error=faults[0])
         for question, index in columns.items():
             if not record.error and not is_blank(cell := record.cells[index]):
                 if (label := _option(question, cell)) is None:
@@ -48,16 +52,38 @@ def read_labels(inputs: Inputs) -> list[Labelled]:
         if labels or record.error:
             rows.append(Labelled(record, labels))
     if not any(row.labels for row in rows):
+        if rows:
+            raise FileError(f"{table.path} has no usable label; {table.place(rows[0].record)}: {rows[0].record.error}")
         raise FileError(f"{table.path} has no labelled row; fill in {listed([question.id for question in columns])}")
     if unlabelled := [each.id for each in inputs.questions if not any(each in row.labels for row in rows)]:
         log.warning("%s has no labels for %s, which is left out", table.path, listed(unlabelled))
+    readable = total - sum(row.record.error is not None for row in rows)
+    for question, index in columns.items():
+        _warn_of_labels(table, question, [row.record.cells[index] for row in rows if question in row.labels], readable)
     return rows
+
+
+def _warn_of_labels(table: Table, question: Question, cells: list[Any], rows: int) -> None:
+    """`cells` are those that hold a label. Merged cells and a misspelled JSON key both look like gaps."""
+    name = quote(question.id)
+    if 0 < len(cells) < rows:
+        log.warning(
+            "%s: %d of %d rows have no label for %s, and do not count", table.path, rows - len(cells), rows, name
+        )
+    if _takes_numbers(question):
+        names = option_names(question)
+        numbers = {_option(question, cell) for cell in cells if not matches(cell_text(cell), names)}
+        if numbers and 0 not in numbers:
+            advice = "if they count from 1, write the levels' texts instead"
+            log.warning("%s: no label for %s is 0, and 1 is read as %s; %s", table.path, name, quote(names[1]), advice)
 
 
 def _option(question: Question, cell: Any) -> int | None:
     """None unless the cell names exactly one."""
     text, names = cell_text(cell).strip(), option_names(question)
-    plain = whole[1] if (whole := _WHOLE.fullmatch(text)) else text
+    value = cell_text(narrowed(cell)).strip()
+    whole = _WHOLE.fullmatch(value)
+    plain = whole[1] if whole else value
     if question.type == "noul":
         found = matches(text, [option.label for option in question.options]) or _by_truth(plain, names)
     else:

@@ -1,6 +1,7 @@
 """An evaluation as one HTML file that needs no other, and runs no script."""
 
 import io
+import re
 from importlib.resources import files
 from typing import Any
 
@@ -16,7 +17,7 @@ _INK, _FAINT, _ACCENT, _MARK = "#5b6472", "#e4e7ec", "#3559d6", "#c2410c"
 _STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "svg.hashsalt": "adjudge",  # the same report has the same bytes
-    "font.size": 9.5,
+    "font.size": 10.5,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.edgecolor": _FAINT,
@@ -33,9 +34,17 @@ _STYLE: dict[Any, Any] = {
 def render(report: Report) -> str:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters["percent"] = "{:.1%}".format
+    environment.filters["sentence"] = _sentence
     template = environment.from_string((files("adjudge.tables") / "report.html").read_text("utf-8"))
     with matplotlib.rc_context(_STYLE):
         return template.render(report=report, reliability=_reliability, coverage=_coverage)
+
+
+def _sentence(message: str) -> Markup:
+    """Returns a message of adjudge's own as a sentence, with its commands and flags set as code."""
+    parts = re.split(r"(`[^`]+`|--[a-z-]+)", f"{message[0].upper()}{message[1:]}.")
+    parts[1::2] = [Markup("<code>{}</code>").format(part.strip("`")) for part in parts[1::2]]
+    return Markup().join(parts)
 
 
 def _reliability(question: QuestionReport) -> Markup:
@@ -60,15 +69,16 @@ def _coverage(question: QuestionReport) -> Markup:
     )
     marker = "o" if len(points) < 10 else ""
     axes.plot(covered, [each.value for each in points], color=_ACCENT, marker=marker, zorder=3, clip_on=False)
-    if chosen := question.automated_mistakes:
-        axes.scatter([chosen.total / rows], [chosen.value], 50, color=_MARK, zorder=4, clip_on=False)
+    cut = question.threshold
+    if cut.automated:
+        axes.scatter([cut.automated / rows], [cut.mistakes / cut.automated], 50, color=_MARK, zorder=4, clip_on=False)
     axes.set(xlim=(0, 1), ylim=(0, min(1, max(0.1, 1.3 * points[-1].high, *(each.value for each in points)))))
     return _svg(figure)
 
 
 def _axes(across: str, up: str) -> tuple[Figure, Any]:
     figure = Figure((4.7, 3.1))
-    axes = figure.add_axes((0.14, 0.15, 0.81, 0.81), xlabel=across, ylabel=up)
+    axes = figure.add_axes((0.15, 0.16, 0.8, 0.8), xlabel=across, ylabel=up)
     for axis in axes.xaxis, axes.yaxis:
         axis.set_major_formatter(PercentFormatter(1, decimals=0))
     axes.locator_params(nbins=6, steps=[1, 2, 5, 10])

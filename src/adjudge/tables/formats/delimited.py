@@ -7,26 +7,22 @@ from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
+from statistics import mode
 from typing import Any, BinaryIO
 
 from adjudge.errors import FileError
+from adjudge.tables.cells import cell_text, is_damaged, repaired
+from adjudge.tables.formats.ragged import Layout
 from adjudge.tables.formats.text import LONGEST_LINE, choose_encoding, read_lines
-from adjudge.tables.table import (
-    HEADER_SEARCH_ROWS,
-    ReadOptions,
-    Record,
-    Table,
-    cell_text,
-    find_header,
-    is_damaged,
-    repaired,
-)
+from adjudge.tables.header import HEADER_SEARCH_ROWS, RepeatedHeader, find_header
+from adjudge.tables.table import ReadOptions, Record, Table
 
 _DELIMITERS = ",;\t|"
 _ONE_COLUMN = "\x1f"  # in no text, so that commas in a lone column need no quotes
 _STATED = re.compile(r'"?sep=([^"\r\n])"?[,;\t]*\s*', re.IGNORECASE)
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
 _HARMLESS = re.compile(r"[+-]?[\d.,]*([eE][+-]?\d+)?%?")  # a number, or a lone sign
+_PAIR_QUOTES = 'write a quote inside a cell as "", with quotes around the cell'
 
 csv.field_size_limit(LONGEST_LINE)
 
@@ -38,6 +34,7 @@ class DelimitedTable(Table):
         self.path, self._encoding = path, choose_encoding(path, options.encoding)
         self.wants_bom = self._encoding != "utf-8"
         self._padded = False
+        self._layout: Layout | None = None  # known once the header is
         stated = _STATED.fullmatch(next(read_lines(path, self._encoding), ""))
         self._start = 1 if stated else 0  # the last line that is not data
         delimiters = stated[1] if stated else "\t" * (path.suffix.lower() != ".csv") + _DELIMITERS + _ONE_COLUMN
@@ -45,27 +42,42 @@ class DelimitedTable(Table):
         self._delimiter = max(delimiters, key=lambda each: _fit(self._first(each), options, each == _ONE_COLUMN))
         if not (first := self._first(self._delimiter)):
             raise FileError(f"{path} is empty")
-        self.skipped, _ = find_header([record.cells for record in first], options)
+        self.skipped, _ = find_header(first, options)
         later = [cell for record in first[self.skipped :] for cell in record.cells[1:] if cell]
         if later and all(cell.startswith(" ") for cell in first[self.skipped].cells[1:]):  # typed as `a, "b, c"`
-            self._padded = all(cell[0] == " " for cell in later) or any(cell.startswith(' "') for cell in later)
+            self._padded = mode(cell[0] == " " for cell in later) or any(cell.startswith(' "') for cell in later)
             first = self._first(self._delimiter)
         header = first[self.skipped]
         self.columns, self._start = header.cells, header.number
+        rows = first[self.skipped + 1 :]
+        self._layout = Layout(self.columns, rows)
+        self._usual_width = max(len(self.columns), mode([len(row.cells) for row in rows] or [0]))
 
     def records(self) -> Iterator[Record]:
-        width = len(self.columns)
-        for number, cells, error in self._parse(self._delimiter):
-            if len(cells) < width:
-                cells += [""] * (width - len(cells))
-            elif len(cells) > width:
-                if "".join(cells[width:]).strip():
-                    problem = f"it has {len(cells)} cells, and the header has {width}"
-                    error = error or f"{problem}; put quotes around text that holds {self._delimiter!r}"
-                    cells[width - 1] = self._delimiter.join(cells[width - 1 :])
-                del cells[width:]
-            if width == 1 or cells != self.columns:  # files that were joined repeat their header
-                yield Record(number, cells, error)
+        assert self._layout
+        return map(self._fitted, self._layout.checked(self._without_headers()))
+
+    def _without_headers(self) -> Iterator[Record]:
+        header, width = RepeatedHeader(self), len(self.columns)
+        for record in self._parse(self._delimiter):
+            cells = self._fitted(record).cells if len(record.cells) != width else record.cells
+            if not header.is_in(record._replace(cells=cells)):
+                yield record
+            elif cells != self.columns:
+                self.reinterpreted = True
+
+    def _fitted(self, record: Record) -> Record:
+        """Returns the record with one cell for each column. Surplus text stays in the last."""
+        cells, width = record.cells, len(self.columns)
+        if len(cells) <= width:
+            return record._replace(cells=cells + [""] * (width - len(cells)))
+        advice = f"put quotes around text that holds {self._delimiter!r}"
+        if "".join(cells[width:]).strip():
+            error = record.error or f"it has {len(cells)} cells, and the header has {width}; {advice}"
+            return record._replace(cells=[*cells[: width - 1], self._delimiter.join(cells[width - 1 :])], error=error)
+        if len(cells) > self._usual_width:
+            record = record._replace(doubt=f"it has more cells than the other rows, so they may be shifted; {advice}")
+        return record._replace(cells=cells[:width])
 
     def _first(self, delimiter: str) -> list[Record]:
         return list(islice(self._parse(delimiter), HEADER_SEARCH_ROWS))
@@ -74,9 +86,9 @@ class DelimitedTable(Table):
         """The rows that are not empty. A stray quote costs its own line, and not those that it would swallow."""
         lines = _Lines(read_lines(self.path, self._encoding))
         reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=self._padded)
-        number = 1
+        number, after_gap = 1, False
         while True:
-            error = None
+            error = doubt = None
             try:
                 cells = next(reader)
             except StopIteration:
@@ -84,13 +96,30 @@ class DelimitedTable(Table):
             except csv.Error:
                 cells = lines.keep_first().rstrip("\r\n").split(delimiter)
                 if delimiter != "\t":  # many programs write TSV without quoting anything
-                    error = 'its quotes do not pair up; write a quote inside a cell as ""'
-            if number > self._start and (text := "".join(cells)).strip(" \t\r\n\xa0\x1a"):
+                    error = f"its quotes do not pair up; {_PAIR_QUOTES}"
+            else:
+                if self._layout and number > self._start and '"' in lines.taken[0]:
+                    cells, doubt = self._second_look(self._layout, cells, lines)
+            text = "".join(cells)
+            empty = not text.strip(" \t\r\n\xa0\x1a")
+            if number > self._start and not empty:
                 if is_damaged(text):
                     error = f"it has bytes that are not {self._encoding}; correct it, or give the file's --encoding"
-                yield Record(number, cells, error)
-            number += len(lines.taken)
+                yield Record(number, cells, error, doubt, after_gap=after_gap)
+            number, after_gap = number + len(lines.taken), empty
             lines.taken.clear()
+
+    def _second_look(self, layout: Layout, cells: list[str], lines: "_Lines") -> tuple[list[str], str | None]:
+        """Two stray quotes pair up, and join all that lies between them. Returns the row's cells, and any doubt."""
+        split = [line.rstrip("\r\n").split(self._delimiter) for line in lines.taken if line.strip()]
+        escapes = any('""' in line for line in lines.taken)  # so its writer quotes on purpose
+        if self._delimiter == "\t" and not escapes and "\t" in "".join(cells) and layout.are_rows(split):
+            self.reinterpreted = True
+            lines.keep_first()
+            return split[0], "a quote opens a cell that would swallow other cells, so it is read as plain text"
+        if len(split) > 1 and layout.may_be_rows(split):
+            return cells, f"a quoted cell runs over lines that look like rows; if they are, {_PAIR_QUOTES}"
+        return cells, None
 
 
 class _Lines:
@@ -117,7 +146,7 @@ def _fit(first: list[Record], options: ReadOptions, one_column: bool) -> tuple[i
     """How well a delimiter does: the header's expected names, the rows that are as wide as it, and its width."""
     if not first:
         return 1, 0, 0  # a file of nothing but this delimiter
-    index, hits = find_header([record.cells for record in first], options)
+    index, hits = find_header(first, options)
     width = len(first[index].cells)
     if width == 1 and not one_column:
         return 0, 0, 0

@@ -11,7 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from adjudge.errors import FileError, first_line
-from adjudge.tables.table import ABSENT, Record, Table, cell_text, distinct, repaired
+from adjudge.tables.cells import ABSENT, cell_text, narrowed, repaired
+from adjudge.tables.table import Record, Table, distinct
 
 _GROUP_ROWS = 4096
 _TYPES = {
@@ -92,7 +93,7 @@ def _column_types(table: Table) -> list[Any]:
     for record in table.records():
         for index, cell in enumerate(record.cells):
             if cell is not None and cell is not ABSENT:
-                kinds[index].add(type(cell))
+                kinds[index].add(type(narrowed(cell)))
                 if type(cell) is int:
                     huge[index] = max(huge[index], abs(cell))
     return [

@@ -1,15 +1,15 @@
 """From a text file's bytes to its lines."""
 
 import codecs
-import json
+import logging
 import re
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
-from charset_normalizer import from_bytes
+import chardet
 
 from adjudge.errors import FileError, SettingError, quote
-from adjudge.tables.table import is_damaged
 
 LONGEST_LINE = 2**25  # characters, far past the longest state
 
@@ -17,18 +17,17 @@ _MARK = "adjudge.mark"  # an error handler that, unlike surrogateescape, takes a
 codecs.register_error(_MARK, lambda error: ("\udcff", error.end))
 
 _OTHER_FORMATS = {b"PK\x03\x04": "an .xlsx or zip", b"PAR1": "a .parquet", b"\xd0\xcf\x11\xe0": "an old Excel"}
-_SAMPLE_BYTES = 2**15
-_RARE = 50  # one bad line in more than this many may be damage, and not another encoding
-# In Windows-1252: unassigned bytes, letters of hardly any word, or more accents in a row than Western words have.
-_NOT_WESTERN = re.compile(
-    rb"[\x81\x8d\x8f\x90\x9d]|[\xfe\xff]{2}|[\xc0-\xff]{4}|[\xc2-\xf4][^\xa0 -~\r\n\t\xc0-\xff]{2}"
-)
-# Possible there, but in a rare line more likely to be binary junk or a piece of UTF-8.
-_LIKE_DAMAGE = re.compile(rb"[\xfe\xff]|\xc3[^A-Z]|[\xe2\xef\xf0][\x80-\xbf]|[\x80-\xff]{3}")
+# One code page only. Among several, a short table's "£5" is read as the Polish "Ł5", and "Café" as Hebrew.
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be", "cp1252")
+_BYTES_BEFORE, _BYTES_AFTER = 1024, 16
+_EXAMPLES = 3
+_NOT_ASCII = re.compile(r"\w{0,12}[^\x00-\x7f][^\r\n]{0,20}")
+
+log = logging.getLogger("adjudge")
 
 
 def choose_encoding(path: Path, stated: str | None) -> str:
-    """Any Unicode encoding, or Windows-1252. Others look too much alike to guess."""
+    """Returns the stated encoding, or else chardet's. A guess that is not Unicode is shown to the user."""
     with path.open("rb") as file:
         start = file.read(4)
     if kind := _OTHER_FORMATS.get(start):
@@ -40,32 +39,15 @@ def choose_encoding(path: Path, stated: str | None) -> str:
         except (LookupError, ValueError):
             raise SettingError(f"--encoding {quote(stated)} is unknown; use a name such as cp1251") from None
         return stated
-    if (encoding := json.detect_encoding(start)) != "utf-8":
-        return encoding
-    total = good = bad = 0
-    sample = bytearray()
-    with path.open(encoding="utf-8", errors="surrogateescape") as text:
-        while line := text.readline(LONGEST_LINE):
-            total += 1
-            if is_damaged(line):
-                bad += 1
-                sample += line[: max(0, _SAMPLE_BYTES - len(sample))].encode(errors="surrogateescape")
-            else:
-                good += not line.isascii()
-    if good >= bad:
-        return "utf-8"
-    rare = bad == 1 or bad * _RARE < total
-    if not _NOT_WESTERN.search(sample) and not (rare and _LIKE_DAMAGE.search(sample)):
-        return "cp1252"
-    if rare:
-        return "utf-8"
-    guess = from_bytes(bytes(sample)).best()
-    example = f"it may be {guess.encoding}" if guess else "such as cp1251"
-    raise FileError(f"{path} is neither UTF-8 nor Windows-1252; save it as UTF-8, or give its --encoding ({example})")
+    found = chardet.detect(_sample(path), include_encodings=_ENCODINGS, no_match_encoding="utf-8", compat_names=False)
+    encoding = found["encoding"] or "utf-8"
+    if not encoding.startswith("utf"):
+        _announce(path, encoding)
+    return encoding
 
 
 def read_lines(path: Path, encoding: str) -> Iterator[str]:
-    """With their endings. Only CR and LF end a line, so U+2028 and its like stay inside one."""
+    """Yields the lines with their endings. Only CR and LF end a line, so U+2028 and its like stay inside one."""
     with path.open(encoding=encoding, errors=_MARK, newline="") as file:
         number = 0
         try:
@@ -76,3 +58,25 @@ def read_lines(path: Path, encoding: str) -> Iterator[str]:
                 yield line.lstrip("\ufeff")  # files that were joined have one in the middle
         except UnicodeError as error:
             raise FileError(f"{path} is not in {encoding}: {error}; check --encoding") from None
+
+
+def _sample(path: Path) -> bytes:
+    """Returns the bytes around the first one outside ASCII. Few follow it, so that a damaged row below fails alone."""
+    with path.open("rb") as file:
+        first = 0
+        while block := file.read(2**20):
+            found = re.search(rb"[\x80-\xff]", block)
+            if found:
+                first = file.tell() - len(block) + found.start()
+                break
+        first -= first % 4  # the widest code unit
+        start = file.seek(max(0, first - _BYTES_BEFORE))
+        return file.read(first - start + _BYTES_AFTER)
+
+
+def _announce(path: Path, encoding: str) -> None:
+    found = filter(None, map(_NOT_ASCII.search, read_lines(path, encoding)))
+    examples = ", ".join(quote(each[0]) for each in islice(found, _EXAMPLES))
+    if examples:
+        advice = "if that is garbled, give its --encoding, such as cp1250, cp1251 or utf-8"
+        log.warning("%s is not Unicode, so it is read as %s: %s; %s", path, encoding, examples, advice)
