@@ -1,6 +1,7 @@
 """Where the commands write, and what they say when they cannot."""
 
 import errno
+import gc
 import os
 import stat
 import subprocess
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from adjudge.tables import report
+from adjudge.tables import output, report
 from adjudge.tables.journal import Journal
 from tests.support.commands import COMMAND
 from tests.tables.helpers import read_rows, write
@@ -24,9 +25,9 @@ def write_to(run, monkeypatch):
     monkeypatch.setattr(report, "render", lambda _: "<!doctype html>")  # the plots take a while
     write("in.csv", [["text", "refund"], *([f"Late {i}", i % 2] for i in range(6))])
 
-    def write_to(command, output, *flags, **options):
+    def write_to(command, name, *flags, **options):
         flags += ("--max-error", "0.5") * (command == "calibrate")
-        return run(command, "in.csv", "--output", output, *flags, **options)
+        return run(command, "in.csv", "--output", name, *flags, **options)
 
     return write_to
 
@@ -84,6 +85,15 @@ def test_a_full_disk_names_the_file_and_keeps_the_old_one(write_to, monkeypatch,
     line = write_to(command, name, status=1).stderr.splitlines()[-1]
     assert f"{name} cannot be written: No space left" in line and ("--resume" in line) == (command == "batch")
     assert Path(name).read_bytes() == before and not list(Path().glob("*.partial"))
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet", "xlsx"])
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_every_writer_fails_in_one_line_on_a_full_disk(write_to, monkeypatch, suffix):
+    monkeypatch.setattr(output, "open_like", lambda *_: Path("/dev/full").open("wb", buffering=0))  # noqa: SIM115
+    line = write_to("batch", f"out.{suffix}", status=1).stderr.splitlines()[-1]
+    assert f"out.{suffix} cannot be written: No space" in line
+    gc.collect()  # a writer that was left open complains when it is collected
 
 
 def test_a_run_that_filled_the_disk_resumes(write_to, monkeypatch):

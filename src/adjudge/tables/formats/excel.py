@@ -15,6 +15,7 @@ from typing import Any, BinaryIO
 import openpyxl
 from openpyxl.cell import WriteOnlyCell
 from openpyxl.utils import get_column_letter
+from openpyxl.writer.excel import ExcelWriter
 
 from adjudge.errors import FileError, first_line, quote
 from adjudge.tables.cells import ABSENT, cell_text, is_blank, narrowed, repaired
@@ -156,7 +157,9 @@ def write(file: BinaryIO, table: Table, added: Iterable[str], rows: Iterable[Seq
             sheet.append([_cell(sheet, value) for value in values])
     finally:
         sheet.close()
-    book.save(file)
+    # `book.save` leaves its archive open when the disk is full, and Python then prints a traceback at exit.
+    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
+        ExcelWriter(book, archive).save()
 
 
 def _storable(value: Any) -> Any:
