@@ -145,6 +145,7 @@ def test_the_pieces_of_a_row_fail(lines, broken):
         ("id,text,city\n1,Late\n2,Lost\n3,Wet,Bern\n", "line 2 and 1 more: it has fewer cells"),
         ("id,text\n1,Late\n2,Dear team\nplease, refund me\n", "line 4: it does not start like the other rows"),
         ("id,text,city\n1,Late,Bern\n2,Lost, again,\n3,Wet,\n", "line 3: it has more cells"),
+        ("|id|text|\n|---|---|\n|1|Late|\n", "line 2: its text looks like a missing value"),
         ("text,amount\nLate,1\nTotal,1\n", "line 3: it looks like a row of totals"),
         ("id,text\n1,#N/A\n2,NaN\n3,#DIV/0!\n4,Late\n", "line 2 and 2 more: its text looks like a missing value"),
     ],
@@ -157,7 +158,7 @@ def test_a_doubtful_row_is_answered_with_a_warning(caplog, table, warning):
 @pytest.mark.parametrize("first", ["id", None])
 @pytest.mark.parametrize("place", [0, 2])
 def test_a_row_that_holds_usual_names_is_no_header(suffix, first, place):
-    rows = [[number, f"Parcel {number}", "email", "other"] for number in range(4)]
+    rows = [[number if first else f"T{number}", f"Parcel {number}", "email", "other"] for number in range(4)]
     rows[place][2:] = "text", "refund"
     rows = [[first, "comment", "channel", "kind"], *rows]
     table = write("in.csv", rows) if suffix == "csv" else workbook(rows)

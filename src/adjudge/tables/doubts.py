@@ -8,8 +8,8 @@ from collections.abc import Collection, Iterator
 from adjudge.tables.cells import cell_text, is_blank
 from adjudge.tables.table import Record, Table
 
-# What spreadsheets, data frames and databases save in place of a value.
-_PLACEHOLDER = re.compile(r"#N/A|#NV|#NAME\?|#[A-Z/0]+!|#{3,}|NaN|nan|<NA>|NULL|null|\\N|\[object Object\]")
+# What spreadsheets, data frames and databases save in place of a value, and the rule below a typed header.
+_PLACEHOLDER = re.compile(r"#N/A|#NV|#NAME\?|#[A-Z/0]+!|#{3,}|NaN|nan|<NA>|NULL|null|\\N|\[object Object\]|:?-{3,}:?")
 _TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?", re.IGNORECASE)
 
 log = logging.getLogger("adjudge")

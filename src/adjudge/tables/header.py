@@ -24,6 +24,8 @@ def find_header(rows: Sequence[Record], options: ReadOptions) -> tuple[int, int]
     hits = [len(each & (required | likely)) for each in names]
     first_full = next(index for index, count in enumerate(filled) if count >= usual)
     first_wide = next(index for index, count in enumerate(filled) if 2 * count > usual)
+    if usual > 2 and filled[first_wide] == usual - 1 and is_blank(rows[first_wide].cells[0]):
+        first_full = first_wide  # a data frame's index has no name
 
     def may_be_header(index: int) -> bool:
         if index > first_wide and cell_text(rows[index].cells[0]).strip().isdecimal():
