@@ -59,7 +59,7 @@ def test_the_drafts_of_a_private_output_are_private(write_to, monkeypatch):
     assert stat.S_IMODE(modes["out.csv.partial"]) == stat.S_IMODE(modes["out.csv.resume"]) == 0o600
 
 
-@pytest.mark.parametrize("command", ["evaluate"])
+@pytest.mark.parametrize("command", ["evaluate", "calibrate"])
 def test_a_file_of_another_kind_is_not_replaced(write_to, command):
     for name in "answers.csv", "answers.XLSX", "config.json", "notes":
         write(name, '{"mine": 1}')
@@ -106,6 +106,7 @@ def test_a_run_that_filled_the_disk_resumes(write_to, monkeypatch):
 
 @pytest.mark.parametrize("flags", [(), ("--json",)])
 def test_the_report_is_written_whatever_became_of_stdout(write_to, monkeypatch, flags):
+    monkeypatch.setattr(sys, "stdout", None)
     write_to("evaluate", "closed.html", *flags)
     with Path("/dev/full").open("w") as full:
         monkeypatch.setattr(sys, "stdout", full)

@@ -17,6 +17,7 @@ from adjudge.cli.evaluate import evaluate
 from adjudge.cli.generate import generate
 from adjudge.cli.info import info
 from adjudge.cli.options import with_model_flags
+from adjudge.cli.output import reopen_closed_streams
 from adjudge.cli.pull import pull
 from adjudge.cli.serve import serve
 from adjudge.errors import AdjudgeError, SettingError
@@ -48,6 +49,7 @@ def _root(
 
 
 def main() -> None:
+    reopen_closed_streams()
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("adjudge: %(message)s"))
     logging.getLogger("adjudge").addHandler(handler)

@@ -42,9 +42,9 @@ def calibrate(
     from adjudge.tables import calibrating
     from adjudge.tables.labels import read_labels
     from adjudge.tables.observing import observe
-    from adjudge.tables.output import replacing
+    from adjudge.tables.output import CALIBRATION, replacing
 
-    inputs.protect(output)
+    inputs.protect(output, kind=CALIBRATION)
     calibrating.require_rows(rows := read_labels(inputs), max_error)
     with tables.unrounded_model(flags, source) as model, tables.progress() as progress:
         found = observe(inputs, rows, model, progress)

@@ -10,10 +10,10 @@ from adjudge.decisions.questions import definition_of
 from adjudge.engine.deciding.decider import Decider
 from adjudge.engine.deciding.routing import Model
 from adjudge.errors import FileError, quote
+from adjudge.tables.cells import repaired
 from adjudge.tables.fitting import CONFIDENCE, fit_rule, percent, too_few
 from adjudge.tables.labels import Labelled
 from adjudge.tables.observing import Observations
-from adjudge.tables.table import repaired
 
 log = logging.getLogger("adjudge")
 

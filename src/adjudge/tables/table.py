@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from adjudge.errors import FileError, quote
-from adjudge.tables.cells import repaired as repaired
+from adjudge.tables.cells import repaired
 
 _FILLER = re.compile("[\\s_\u200b\ufeff]+")
 _LISTED = 12
