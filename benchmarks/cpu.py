@@ -15,7 +15,7 @@ from typing import Any
 import adjudge
 from adjudge.backends.cpu.executor import CpuExecutor
 from adjudge.backends.cpu.machine import default_threads
-from adjudge.decisions.families.catalog import open_family
+from adjudge.loading.families import open_encoder
 from benchmarks import cpu_peers
 from benchmarks.cpu_peers import Engine
 from benchmarks.report import print_row
@@ -58,7 +58,7 @@ def workloads(scale: float) -> dict[str, list[Call]]:
 def compare(size: str, threads: int, scale: float) -> None:
     checkpoint = standin(size)
     engines = {name: open_engine(checkpoint, threads) for name, open_engine in ENGINES.items()}
-    meter = CpuExecutor(plan := open_family(checkpoint).plan, threads)
+    meter = CpuExecutor(plan := open_encoder(checkpoint).plan, threads)
     cases = workloads(scale)
     for engine in engines.values():
         engine(*cases["5 questions"][0])

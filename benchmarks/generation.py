@@ -21,9 +21,9 @@ import numpy as np
 import adjudge
 from adjudge.backends.cpu.executor import CpuExecutor
 from adjudge.backends.cpu.machine import default_threads
-from adjudge.checkpoint.sources.source import Location
-from adjudge.checkpoint.text.vocabulary import open_vocabulary
-from adjudge.models.decoders import open_decoder
+from adjudge.checkpoint.location import Location
+from adjudge.checkpoint.text.tokenizer_files import open_tokenizer
+from adjudge.models.decoder import open_decoder
 from adjudge.plan.ops import multiplied_weights
 from benchmarks.llm_files import MODELS, PRESETS, gguf_file
 from benchmarks.report import print_row
@@ -92,7 +92,7 @@ def fork(name: str, preset: str, threads: int, rounds: int) -> list[str]:
     asked += [{"type": "noul", "instructions": f"Does the customer mention {topic}?"} for topic in topics]
     questions = {f"q{i}": question for i, question in enumerate(asked)}
     words = " ".join(str(ticket["state"]) for ticket in tickets).split()
-    encode = open_vocabulary(_location(path := gguf_file(name, preset))).encode
+    encode = open_tokenizer(_location(path := gguf_file(name, preset))).encode
     count = bisect_left(range(len(words)), _STATE_TOKENS, key=lambda count: len(encode(" ".join(words[:count]))))
     state, first = " ".join(words[:count]), {"q0": asked[0]}
     with adjudge.load(path, device="cpu", threads=threads, prefix_cache=False) as model:

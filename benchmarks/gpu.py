@@ -37,7 +37,7 @@ from tests.support.decoders import random_decoder
 
 Call = tuple[list[str], dict[str, Any]]  # states, questions
 Engine = Callable[[list[str], dict[str, Any]], list[dict[str, Any]]]
-Writer = Callable[[list[list[int]], int], object]  # continues these prompts together, by this many tokens
+TextGenerator = Callable[[list[list[int]], int], object]  # continues these prompts together, by this many tokens
 Truth = dict[tuple[str, str], dict[str, Any]]  # the official float32 answer, by state and question
 
 PARTS = ("engine", "serving", "decoder", "compile")
@@ -167,14 +167,14 @@ def serving(options: argparse.Namespace, folder: Path, truth: Truth, precisions:
                 row(clients, name, *rates, *(f"{run.milliseconds(p):.1f}" for p in (50, 99)), f"{worst:.4f}")
 
 
-def open_writer(stack: ExitStack, folder: Path, device: str, precision: str) -> Writer:
+def open_writer(stack: ExitStack, folder: Path, device: str, precision: str) -> TextGenerator:
     model = stack.enter_context(adjudge.load(folder, device=device, precision=precision, prefix_cache=False))
     pool = stack.enter_context(ThreadPoolExecutor(max(streams for streams, *_ in _GENERATIONS.values())))
     generate = partial(model.generate, temperature=0, ignore_eos=True)
     return lambda prompts, count: list(pool.map(partial(generate, max_tokens=count), prompts))
 
 
-def open_transformers(folder: Path, device: str, precision: str) -> Writer:
+def open_transformers(folder: Path, device: str, precision: str) -> TextGenerator:
     import torch
     from transformers import AutoModelForCausalLM
 
@@ -197,7 +197,7 @@ def decoder(options: argparse.Namespace, folder: Path, precision: str) -> None:
         table(f"{precision}: adjudge / transformers", "Call", "Tokens/s", "Ratio")
         for case, (streams, length, count) in _GENERATIONS.items():
             prompts = [list(range(100 + stream, 100 + stream + length)) for stream in range(streams)]
-            seconds: dict[Writer, list[float]] = {writer: [] for writer in writers}
+            seconds: dict[TextGenerator, list[float]] = {writer: [] for writer in writers}
             for turn in range(1 + options.rounds):  # the first warms up
                 for writer in writers[:: -1 if turn % 2 else 1]:
                     start = time.perf_counter()

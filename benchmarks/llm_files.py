@@ -5,7 +5,7 @@ from pathlib import Path
 
 from adjudge.checkpoint.cache import cache_root
 from adjudge.checkpoint.sources.source import locate
-from adjudge.engine.loading import check_any_config
+from adjudge.loading.families import catalog
 from tests.support import llama_cpp
 from tests.support.decoders import random_decoder
 
@@ -52,7 +52,7 @@ def gguf_file(model: str, preset: str) -> Path:
 
 def _folder(model: str, scratch: Path) -> Path:
     if model == "smollm2":
-        return locate("HuggingFaceTB/SmolLM2-135M-Instruct", None, check_any_config).folder
+        return locate("HuggingFaceTB/SmolLM2-135M-Instruct", None, catalog()).folder
     architecture, *parts = SHAPES[model]
     config = {key: value for part in parts for key, value in part.items()}
     return Path(random_decoder(scratch, architecture, config=config, dtype="BF16"))

@@ -19,7 +19,7 @@ import msgspec
 import adjudge
 from adjudge.backends.cpu.abi import BF16_ISAS, supported_isas
 from adjudge.backends.cpu.machine import default_threads
-from adjudge.engine.measuring.modes import agreement
+from adjudge.measuring.modes import agreement
 from benchmarks import cpu_peers, held_out
 from benchmarks.report import print_row
 from tests.support import recorded

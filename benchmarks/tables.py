@@ -13,8 +13,8 @@ from contextlib import closing
 from pathlib import Path
 
 from adjudge.decisions.request import parse_request
-from adjudge.engine.loading import Loader
-from adjudge.engine.settings import Settings
+from adjudge.loading.loader import load_model
+from adjudge.settings import Settings
 from adjudge.tables.answering import LocalAnswerer
 from adjudge.tables.batch import Batch
 from adjudge.tables.columns import Columns
@@ -34,7 +34,7 @@ def main():
     tickets = recorded.requests("tickets-250")
     questions = {name: tickets[0]["questions"][name] for name in ("team", "refund")}
     texts = [f"Ticket {i}: {tickets[i % len(tickets)]['state']}" for i in range(flags.rows)]  # equal rows run once
-    loaded = Loader(Settings(flags.device, decimals=UNROUNDED)).load(flags.model or standin("base"), None)
+    loaded = load_model(flags.model or standin("base"), None, Settings(flags.device, decimals=UNROUNDED))
     with closing(loaded.decider) as model, tempfile.TemporaryDirectory() as scratch:
         table, asked, output = (Path(scratch, name) for name in ("in.csv", "questions.json", "out.csv"))
         asked.write_text(json.dumps(questions))

@@ -22,7 +22,7 @@ import pytest
 
 import adjudge
 from adjudge import ClosedError, RequestError, SettingError, TokenBudgetError
-from adjudge.engine.deciding.decider import Decider
+from adjudge.tasks.decide.decider import Decider
 from tests.checkpoint.helpers import TICKET, refused
 from tests.decisions.helpers import noul
 from tests.support.checkpoints import random_laya
@@ -354,8 +354,8 @@ def test_closing_frees_a_model_without_the_cycle_collector(tmp_path, monkeypatch
         return model.decide(**body), next(model.decide_many([body] * 9)), asyncio.run(asynchronously())
 
     def parts(decider):
-        tokenizer = decider.family._tokenizer if make is random_laya else decider.family.vocabulary
-        return [decider, decider.family, tokenizer, *decider.runners, decider.executor, decider.executor.plan]
+        tokenizer = decider.family.tokenizer
+        return [decider, decider.family, tokenizer, *decider.engines, decider.executor, decider.executor.plan]
 
     gc.disable()
     try:

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import adjudge
-from adjudge.checkpoint.sources.source import Location
-from adjudge.checkpoint.text.vocabulary import open_vocabulary
+from adjudge.checkpoint.location import Location
+from adjudge.checkpoint.text.tokenizer_files import open_tokenizer
 from benchmarks.llm_files import gguf_file
 from tests.support import llama_cpp
 
@@ -30,7 +30,7 @@ def test_perplexity_is_within_a_percent_of_llama_cpps(preset, tmp_path):
     logs = (llama_cpp.run(llama_cpp.tool("llama-perplexity"), *flags) for _ in range(4))  # it may lose its last lines
     theirs = next(float(found[1]) for log in logs if (found := re.search(r"PPL = ([\d.]+)", log)))
 
-    ids = np.reshape(open_vocabulary(Location("", path.parent, path)).encode(TEXT)[: CHUNKS * CONTEXT], (CHUNKS, -1))
+    ids = np.reshape(open_tokenizer(Location("", path.parent, path)).encode(TEXT)[: CHUNKS * CONTEXT], (CHUNKS, -1))
     losses = []
     with adjudge.load(path, device="cpu") as model:
         for chunk in ids:  # llama.cpp scores the second half of each

@@ -5,7 +5,6 @@ import pytest
 import adjudge
 from adjudge.backends.cpu.abi import BF16_ISAS, supported_isas
 from adjudge.backends.reference import ReferenceExecutor
-from adjudge.engine.deciding import decider
 from tests.support import recorded
 from tests.support.standins import standin
 
@@ -25,7 +24,7 @@ def test_tiny_stand_in(tiny, name, isa, monkeypatch):
 
 
 def test_reference_backend(tiny, monkeypatch):
-    monkeypatch.setattr(decider, "open_plan", lambda plan, *_: [ReferenceExecutor(plan)])
+    monkeypatch.setattr("adjudge.loading.loader.open_plan", lambda plan, *_: [ReferenceExecutor(plan)])
     recorded.largest_difference(results(tiny, recorded.requests("edge-cases")[:6]), "edge-cases", tiny)
 
 

@@ -21,19 +21,17 @@ from typing import Any, Literal, Self, Unpack, overload
 from adjudge.checkpoint.weights.tensor import Floats
 from adjudge.decisions.results import Result
 from adjudge.decisions.values import as_boolean, plain
-from adjudge.engine.deciding import routing
-from adjudge.engine.deciding.lookahead import Answered, Lookahead
-from adjudge.engine.deciding.preparing import afinish, aprepare, prepare
-from adjudge.engine.generating.generation import Generation, astream, stream
-from adjudge.engine.generating.writer import Prompt
 from adjudge.engine.job import Job
-from adjudge.engine.loading import Loaded, Loader
-from adjudge.engine.settings import Settings
 from adjudge.errors import AdjudgeError, ClosedError, SettingError, quote
 from adjudge.generation.conversation import parse_conversation
 from adjudge.generation.results import Completion
 from adjudge.generation.sampling import Options, Sampling
-from adjudge.plan.batch import Row
+from adjudge.loading.loader import LoadedModel, load_model
+from adjudge.settings import Settings
+from adjudge.tasks.decide.bodies import Answered, aanswer_all, answer_all, aprepare, prepare
+from adjudge.tasks.decide.decider import Decider
+from adjudge.tasks.generate.generation import Generation, astream, stream
+from adjudge.tasks.generate.generator import TextOrIds
 
 Body = Mapping[str, Any]
 
@@ -66,11 +64,11 @@ def load(
         precision: `auto` gives the official float32 answers, except that a quantized file runs in `int8`.
         threads: CPU threads. The default is one for each physical core that the process may use.
         allow_truncation: Cut input that is over a token budget and report it in `usage`, instead of refusing it.
-        max_len: Tokens in one question's row, state included. The default is the checkpoint's.
+        max_len: Tokens in one question's sequence, state included. The default is the checkpoint's.
         head_max_len: Tokens for one question's instructions and options. The default is the checkpoint's.
         decimals: How numbers in answers are rounded.
         literal_text: Read the text of special tokens, such as `[SEP]`, as plain text.
-        long: `windows` decides a state that is too long for a row from overlapping windows, and reports it in `usage`.
+        long: `windows` decides a state that is over `max_len` from overlapping windows, and reports it in `usage`.
         calibration: A file from `adjudge calibrate`. It rescales probabilities, and adds `review` to each answer.
         context: A language model's tokens in one sequence, reply included. The default is its own, at most 4,096.
         cache_tokens: Room for all its sequences together. The default is 8 contexts, or less if memory is short.
@@ -96,19 +94,19 @@ def load(
         raise SettingError(f"source must be a path or a repository id, not {quote(source)}")
     if not isinstance(variant, str | None):
         raise SettingError(f"variant must be a name, such as english, not {quote(variant)}")
-    return Model(Loader(settings).load(source, variant))
+    return Model(load_model(source, variant, settings))
 
 
 class DecisionModel:
     """Made by `load`. Any number of threads and tasks may call it at once; their questions share batches."""
 
-    def __init__(self, _loaded: Loaded) -> None:
-        self._open: Loaded | None = _loaded
+    def __init__(self, _loaded: LoadedModel) -> None:
+        self._open: LoadedModel | None = _loaded
         # A closed model holds nothing else, and still describes itself.
-        executor = _loaded.executor
+        executor = _loaded.decider.executor
         self._name, self._backend = _loaded.name, executor.backend
-        self._device, self._precision = executor.device, executor.precision
-        self._context = _loaded.writer.context if _loaded.writer else None
+        self._device, self._precision = executor.device, _loaded.decider.precision
+        self._context = _loaded.generator.context if _loaded.generator else None
         self._close = weakref.finalize(self, _loaded.close)
 
     @property
@@ -156,7 +154,7 @@ class DecisionModel:
         decision = await aprepare(decider, _body(state, questions, allow_truncation, min_confidence))
         _warn(decision.request.warnings)
         decider.submit(decision)
-        return await afinish(decision)
+        return await decider.afinish(decision)
 
     @overload
     def decide_many(self, requests: Iterable[Body], *, return_errors: Literal[False] = False) -> Iterator[Result]: ...
@@ -169,7 +167,7 @@ class DecisionModel:
         The source is read in the caller's thread, so one that waits for each answer needs `adecide_many` or `decide`.
         """
         return_errors = as_boolean("return_errors", return_errors)
-        with closing(Lookahead(self._decider, requests).results(requests)) as results:
+        with closing(answer_all(self._decider, requests)) as results:
             for answered in results:
                 yield _delivered(answered, return_errors)
 
@@ -186,7 +184,7 @@ class DecisionModel:
     ) -> AsyncIterator[Result | AdjudgeError]:
         """`decide_many`, for `async for`. An answer comes when it is ready, even while the source waits."""
         return_errors = as_boolean("return_errors", return_errors)
-        async with aclosing(Lookahead(self._decider, requests).aresults(requests)) as results:
+        async with aclosing(aanswer_all(self._decider, requests)) as results:
             async for answered in results:
                 yield _delivered(answered, return_errors)
 
@@ -212,14 +210,14 @@ class DecisionModel:
         return f"<adjudge.{kind} {self.name} on {self.device}, {self.precision}>"
 
     @property
-    def _loaded(self) -> Loaded:
+    def _loaded(self) -> LoadedModel:
         loaded = self._open
         if loaded is None:
             raise ClosedError("the model is closed; load it again")
         return loaded
 
     @property
-    def _decider(self) -> routing.Model:
+    def _decider(self) -> Decider:
         return self._loaded.decider
 
 
@@ -266,30 +264,34 @@ class Model(DecisionModel):
     @property
     def context(self) -> int:
         """The most tokens in a prompt and its reply together."""
-        return self._context or self._loaded.writing().context
+        return self._context or self._loaded.require_generator().context
 
     @overload
-    def generate(self, prompt: Prompt, *, stream: Literal[False] = False, **options: Unpack[Options]) -> Completion: ...
+    def generate(
+        self, prompt: TextOrIds, *, stream: Literal[False] = False, **options: Unpack[Options]
+    ) -> Completion: ...
     @overload
-    def generate(self, prompt: Prompt, *, stream: Literal[True], **options: Unpack[Options]) -> Parts: ...
+    def generate(self, prompt: TextOrIds, *, stream: Literal[True], **options: Unpack[Options]) -> Parts: ...
     @overload
-    def generate(self, prompt: Prompt, *, stream: bool, **options: Unpack[Options]) -> Completion | Parts: ...
-    def generate(self, prompt: Prompt, *, stream: bool = False, **options: Unpack[Options]) -> Completion | Parts:
+    def generate(self, prompt: TextOrIds, *, stream: bool, **options: Unpack[Options]) -> Completion | Parts: ...
+    def generate(self, prompt: TextOrIds, *, stream: bool = False, **options: Unpack[Options]) -> Completion | Parts:
         """Continue a text or a list of token ids, with no chat template."""
         return self._run(self._completion(prompt, options), stream)
 
     @overload
     async def agenerate(
-        self, prompt: Prompt, *, stream: Literal[False] = False, **options: Unpack[Options]
+        self, prompt: TextOrIds, *, stream: Literal[False] = False, **options: Unpack[Options]
     ) -> Completion: ...
     @overload
-    async def agenerate(self, prompt: Prompt, *, stream: Literal[True], **options: Unpack[Options]) -> AsyncParts: ...
+    async def agenerate(
+        self, prompt: TextOrIds, *, stream: Literal[True], **options: Unpack[Options]
+    ) -> AsyncParts: ...
     @overload
     async def agenerate(
-        self, prompt: Prompt, *, stream: bool, **options: Unpack[Options]
+        self, prompt: TextOrIds, *, stream: bool, **options: Unpack[Options]
     ) -> Completion | AsyncParts: ...
     async def agenerate(
-        self, prompt: Prompt, *, stream: bool = False, **options: Unpack[Options]
+        self, prompt: TextOrIds, *, stream: bool = False, **options: Unpack[Options]
     ) -> Completion | AsyncParts:
         """`generate`, without blocking the event loop. Cancelling the task drops the rest of the work."""
         return await self._arun(await asyncio.to_thread(self._completion, prompt, options), stream)
@@ -326,36 +328,31 @@ class Model(DecisionModel):
         """`chat`, without blocking the event loop. Cancelling the task drops the rest of the work."""
         return await self._arun(await asyncio.to_thread(self._reply, messages, options), stream)
 
-    def logits(self, token_ids: Prompt) -> Floats:
+    def logits(self, token_ids: TextOrIds) -> Floats:
         """[tokens, vocabulary]: row i scores the token that follows the first i + 1."""
-        self._submit([job := self._scoring(token_ids)])
-        try:
-            return job.result()[0][0]
-        finally:
-            job.cancel()  # after Ctrl-C
+        job = self._loaded.require_generator().logits(token_ids)
+        self._submit([job])
+        return job.result()[0][0]
 
-    async def alogits(self, token_ids: Prompt) -> Floats:
+    async def alogits(self, token_ids: TextOrIds) -> Floats:
         """`logits`, without blocking the event loop."""
-        self._submit([job := await asyncio.to_thread(self._scoring, token_ids)])
+        job = await asyncio.to_thread(self._loaded.require_generator().logits, token_ids)
+        self._submit([job])
         await job.wait()
         return job.result()[0][0]
 
-    def _scoring(self, prompt: Prompt) -> Job:
-        ids = self._loaded.writing().prompt_ids(prompt, room=0)
-        return Job([Row(range(len(ids)), ids=ids)])
-
-    def _completion(self, prompt: Prompt, options: Body) -> Generation:
-        return self._loaded.writing().complete(prompt, Sampling().updated(_checked(options)))[0]
+    def _completion(self, prompt: TextOrIds, options: Body) -> Generation:
+        return self._loaded.require_generator().complete(prompt, Sampling().updated(_checked(options)))[0]
 
     def _reply(self, messages: Sequence[Body], options: Body) -> Generation:
-        writer, rest = self._loaded.writing(), _checked(options)
+        generator, rest = self._loaded.require_generator(), _checked(options)
         names = ChatOptions.__annotations__.keys() - Options.__annotations__.keys()
         conversation = parse_conversation(messages, **{name: rest.pop(name) for name in names if name in rest})
-        return writer.chat(conversation, Sampling().updated(rest))[0]
+        return generator.chat(conversation, Sampling().updated(rest))[0]
 
     def _submit(self, jobs: Sequence[Job]) -> None:
-        """A stream holds this method, and so keeps its model open."""
-        self._loaded.writing().generator.submit(jobs)
+        """Queue jobs. A stream calls this bound method, whose reference keeps the model open."""
+        self._loaded.require_generator().engine.submit(jobs)
 
     def _run(self, generation: Generation, streams: bool) -> Completion | Parts:
         if as_boolean("stream", streams):

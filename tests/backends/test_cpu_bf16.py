@@ -9,7 +9,7 @@ from adjudge.backends.cpu.abi import BF16_ISAS, supported_isas
 from adjudge.backends.cpu.executor import CpuExecutor
 from adjudge.checkpoint.weights.formats import PLAIN_FORMATS
 from adjudge.checkpoint.weights.tensor import Tensor
-from adjudge.plan.batch import Row, pack, unpack
+from adjudge.plan.batch import TokenSequence, pack, unpack
 from adjudge.plan.trace import Trace
 from tests.support import decoder_cases, op_cases
 
@@ -28,7 +28,7 @@ def run(plan, rows, *settings):
 
 def product(x, weight, *settings):
     plan = (trace := Trace()).plan(trace.linear(trace.embed(Tensor("x", "F32", x), "ids"), weight))
-    return run(plan, [Row([0], ids=range(len(x)))], *settings)[0][0]
+    return run(plan, [TokenSequence([0], ids=range(len(x)))], *settings)[0][0]
 
 
 def nearest_bf16(values):

@@ -8,7 +8,7 @@ from adjudge.backends.cpu.executor import CpuExecutor
 from adjudge.backends.reference import ReferenceExecutor
 from adjudge.checkpoint.weights.formats import PLAIN_FORMATS
 from adjudge.checkpoint.weights.tensor import Tensor
-from adjudge.plan.batch import Row, pack, unpack
+from adjudge.plan.batch import TokenSequence, pack, unpack
 from adjudge.plan.trace import Trace
 from tests.support import op_cases
 
@@ -54,7 +54,7 @@ def test_products_of_any_shape(isa, depth, width, tokens, threads, format, gated
 def test_every_float16_is_widened_exactly(isa):
     table = np.arange(2**16, dtype=np.uint16).view(np.float16).reshape(1, -1)
     plan = (trace := Trace()).plan(trace.embed(Tensor("all", "F16", table), "ids"))
-    np.testing.assert_array_equal(run(plan, [Row([0], ids=[0])], 1, isa)[0][0], table.astype(np.float32))
+    np.testing.assert_array_equal(run(plan, [TokenSequence([0], ids=[0])], 1, isa)[0][0], table.astype(np.float32))
 
 
 def test_a_row_of_nans_does_not_reach_its_neighbours(isa):
@@ -63,5 +63,5 @@ def test_a_row_of_nans_does_not_reach_its_neighbours(isa):
     table.data[2] = np.nan
     query, key, value = case.linear(case.trace.embed(table, "ids"), 48).split(3)
     plan = case.trace.plan(case.trace.activation(case.trace.attention(query, key, value, 2), "gelu"))
-    rows = [Row([0], ids=ids) for ids in ([0, 1, 0], [2, 0], [1, 1])]
+    rows = [TokenSequence([0], ids=ids) for ids in ([0, 1, 0], [2, 0], [1, 1])]
     assert [np.isnan(matrix).mean() for (matrix,) in run(plan, rows, 2, isa)] == [0, 1, 0]

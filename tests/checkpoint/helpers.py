@@ -2,15 +2,18 @@
 
 import json
 from contextlib import contextmanager
+from dataclasses import replace
 
 import pytest
 from safetensors.numpy import load_file, save_file
 
 import adjudge
+from adjudge.loading.families import catalog
 from tests.support.recorded import requests
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+NO_DOWNLOAD = replace(catalog(), vet=pytest.fail)  # only a download vets its configs
 TICKET = requests("tickets-250")[0]
 
 

@@ -11,7 +11,7 @@ import sys
 
 import adjudge
 from adjudge.checkpoint.sources.source import locate
-from adjudge.engine.loading import check_any_config
+from adjudge.loading.families import catalog
 
 
 def stay_on_loopback(event, arguments):
@@ -24,9 +24,9 @@ def outcome(action, argument):
     source, _, variant = (part or None for part in argument.partition(":"))
     try:
         if action == "locate":
-            return locate(argument, None, check_any_config).name
+            return locate(argument, None, catalog()).name
         if action == "pull":
-            locate(source, variant, check_any_config, refresh=True)
+            locate(source, variant, catalog(), refresh=True)
         with adjudge.load(source, variant, device="cpu", allow_truncation=True) as model:
             result = model.decide("refund " * 600, {"late": {"type": "noul"}})
     except adjudge.AdjudgeError as error:

@@ -13,7 +13,7 @@ from adjudge.checkpoint.sources.source import locate
 from adjudge.checkpoint.weights import merged
 from adjudge.checkpoint.weights.safetensors import open_weights
 from tests.checkpoint.adapters import ALPHA, RANK, random_adapter, write_archive
-from tests.checkpoint.helpers import WEIGHTS, edit_json, refused
+from tests.checkpoint.helpers import NO_DOWNLOAD, WEIGHTS, edit_json, refused
 from tests.support.decoders import random_decoder
 
 CONFIG, FACTORS = "adapter_config.json", "adapter_model.safetensors"
@@ -38,7 +38,7 @@ def adapter(tmp_path, base):
 
 
 def folder_of(adapter):
-    return locate(adapter, None, pytest.fail).folder
+    return locate(adapter, None, NO_DOWNLOAD).folder
 
 
 def values(folder):
@@ -93,7 +93,7 @@ def test_the_adapters_tokenizer_and_head_go_with_the_bases_config(base, adapter)
     (adapter / "tokenizer.json").write_text("own")
     edit_json(adapter / CONFIG, base_model_name_or_path="/gone", task_type="FEATURE_EXTRACTION")
     write_archive(adapter / "head.pt", {"base": str(base)})
-    location = locate(adapter, None, pytest.fail)
+    location = locate(adapter, None, NO_DOWNLOAD)
     assert location.name == "tuned" and (location.folder / "tokenizer.json").read_text() == "own"
     assert {path.name for path in location.folder.iterdir()} >= {"config.json", "head.pt", WEIGHTS}
 

@@ -9,7 +9,7 @@ from huggingface_hub import hf_hub_download
 
 from adjudge import CheckpointError, DownloadError
 from adjudge.checkpoint.sources.source import locate
-from adjudge.engine.loading import check_any_config
+from adjudge.loading.families import catalog
 from tests.checkpoint.adapters import random_adapter, write_archive
 from tests.checkpoint.gguf_files import write_gguf
 from tests.checkpoint.helpers import refused
@@ -45,7 +45,7 @@ def mirror(mirror, repos):
 
 
 def find(source):
-    return locate(source, None, check_any_config)
+    return locate(source, None, catalog())
 
 
 def cache_by_file(hub, repo, *left_out):
@@ -150,7 +150,7 @@ def test_a_mirror_that_lists_only_the_newest_commit_gives_a_base_that_is_pinned_
     def pin(commit):
         head = write_archive(tmp_path / "head.pt", {"base": "o/base", "base_revision": commit})
         mirror.repos["o/kev"]["head.pt"] = head.read_bytes()
-        return locate("o/kev", None, check_any_config, refresh=True)
+        return locate("o/kev", None, catalog(), refresh=True)
 
     mirror.failures["revision"] = 404, {}
     with refused(DownloadError, "no longer has the revision", "HTTP 404"):
@@ -164,7 +164,7 @@ def test_laya_needs_no_listing_but_all_of_its_files(mirror, small, caplog):
     root = cache_by_file(mirror, "o/laya", "multilingual/rl_agent_config.json")
     mirror.requests = 0
     assert (find("o/laya").folder, mirror.requests, caplog.text) == (root, 0, "")
-    assert files_of(locate("o/laya", "multilingual", check_any_config).folder) == laya
+    assert files_of(locate("o/laya", "multilingual", catalog()).folder) == laya
 
 
 @pytest.mark.parametrize("draft", ["mtp-m-Q4_K_M.gguf", "m-MTP-Q4_K_M.gguf"])

@@ -6,11 +6,12 @@ import shutil
 import pytest
 
 from adjudge import CheckpointError
+from adjudge.checkpoint.location import Location
 from adjudge.checkpoint.sources.layout import pick_gguf
-from adjudge.checkpoint.sources.source import Location, locate
+from adjudge.checkpoint.sources.source import locate
 from tests.checkpoint.adapters import random_adapter, write_archive
 from tests.checkpoint.gguf_files import write_gguf
-from tests.checkpoint.helpers import INDEX, edit_json, refused
+from tests.checkpoint.helpers import INDEX, NO_DOWNLOAD, edit_json, refused
 from tests.checkpoint.hub_user import User
 from tests.checkpoint.mock_hub import files_of
 from tests.support.commands import adjudge
@@ -90,23 +91,23 @@ def test_a_gguf_is_found_by_its_path_its_folder_or_its_content(tmp_path):
     first = write_gguf(tmp_path / "m-Q2_K.gguf", split_max_tensors=2)
     (tmp_path / "config.json").write_text("{}")
     for source in first, str(first).replace("00001", "00002"), tmp_path, f"{tmp_path}:q2_k":
-        assert locate(source, None, pytest.fail) == Location("m-Q2_K", tmp_path, first)
+        assert locate(source, None, NO_DOWNLOAD) == Location("m-Q2_K", tmp_path, first)
     blob = write_gguf(tmp_path / "sha256-0a1b")
-    assert locate(blob, None, pytest.fail).file == blob
+    assert locate(blob, None, NO_DOWNLOAD).file == blob
     with refused(CheckpointError, "no multilingual variant"):
-        locate(first, "multilingual", pytest.fail)
+        locate(first, "multilingual", NO_DOWNLOAD)
 
 
 def test_safetensors_win_over_a_gguf_beside_them(tmp_path):
     file = write_gguf(random_decoder(tmp_path) / "m-F16.gguf")
-    assert (locate(tmp_path, None, pytest.fail).file, locate(f"{tmp_path}:F16", None, pytest.fail).file) == (None, file)
+    assert (locate(tmp_path, None, NO_DOWNLOAD).file, locate(f"{tmp_path}:F16", None, NO_DOWNLOAD).file) == (None, file)
 
 
 @pytest.mark.parametrize("source", ["m.gguf", "models/m.gguf", "C:\\models\\m.GGUF"])
 def test_a_missing_gguf_is_not_looked_for_on_a_hub(tmp_path, monkeypatch, source):
     monkeypatch.chdir(tmp_path)
     with refused(CheckpointError, "the file", "does not exist"):
-        locate(source, None, pytest.fail)
+        locate(source, None, NO_DOWNLOAD)
 
 
 @pytest.fixture(params=["Hugging Face", pytest.param("ModelScope", marks=pytest.mark.full)])

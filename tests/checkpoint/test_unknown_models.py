@@ -10,7 +10,7 @@ from adjudge.checkpoint.sources.source import locate
 from adjudge.conversion import convert
 from tests.checkpoint.adapters import random_adapter
 from tests.checkpoint.gguf_files import write_gguf
-from tests.checkpoint.helpers import WEIGHTS, edit_json, refused
+from tests.checkpoint.helpers import NO_DOWNLOAD, WEIGHTS, edit_json, refused
 from tests.checkpoint.mock_hub import files_of
 from tests.decisions.kevs import random_kev
 from tests.support.decoders import random_decider, random_decoder
@@ -86,7 +86,7 @@ def test_a_family_that_runs_answers_the_same_whatever_lies_beside_it(mirror, tmp
     (tmp_path / "other/readout.json").write_text("{}")
     convert(folder, tmp_path / "other/m.gguf", "F16", check=False)
     mirror.repos["o/gguf"] = files_of(tmp_path / "other")
-    assert locate("o/gguf", None, pytest.fail).name == locate(tmp_path / "other", None, pytest.fail).name == "m"
+    assert locate("o/gguf", None, NO_DOWNLOAD).name == locate(tmp_path / "other", None, NO_DOWNLOAD).name == "m"
 
 
 @pytest.mark.parametrize("weights", [WEIGHTS, "pytorch_model.bin"])

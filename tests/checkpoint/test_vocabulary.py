@@ -9,9 +9,11 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
 from adjudge import CheckpointError, RequestError
-from adjudge.checkpoint.sources.source import Location, locate
+from adjudge.checkpoint.location import Location
+from adjudge.checkpoint.sources.source import locate
 from adjudge.checkpoint.text.splits import SPLITS
-from adjudge.checkpoint.text.vocabulary import open_vocabulary
+from adjudge.checkpoint.text.tokenizer_files import open_tokenizer
+from adjudge.loading.families import catalog
 from tests.checkpoint.gguf_files import write_gguf
 from tests.checkpoint.helpers import edit_json, refused
 from tests.support import llama_cpp
@@ -43,11 +45,11 @@ def texts(*pieces):
 
 
 def from_file(path):
-    return open_vocabulary(Location("model", path.parent, path))
+    return open_tokenizer(Location("model", path.parent, path))
 
 
 def from_folder(folder):
-    return open_vocabulary(Location("model", folder))
+    return open_tokenizer(Location("model", folder))
 
 
 def metadata_of(folder):
@@ -188,7 +190,7 @@ def test_llama_cpps_vocabularies_give_its_expected_ids(name):
 def test_smollm2_from_the_converter_agrees_with_the_original(tmp_path):
     from transformers import AutoTokenizer
 
-    folder = locate("HuggingFaceTB/SmolLM2-135M-Instruct", None, lambda _: None).folder
+    folder = locate("HuggingFaceTB/SmolLM2-135M-Instruct", None, catalog()).folder
     # Not AutoTokenizer: for this model transformers 5 drops the step of tokenizer.json that isolates digits.
     original = Tokenizer.from_file(str(folder / "tokenizer.json"))
     vocabularies = from_folder(folder), from_file(llama_cpp.convert(folder, tmp_path / "v.gguf", "f16", "--vocab-only"))

@@ -10,7 +10,7 @@ import pytest
 
 import adjudge as package
 from adjudge.cli import main
-from adjudge.engine.generating.generation import Generation
+from adjudge.tasks.generate.generation import Generation
 from tests.server.process import ADJUDGE, Server
 from tests.support import reciting
 from tests.support.commands import adjudge

@@ -7,8 +7,8 @@ import pytest
 
 from adjudge.cli import main
 from adjudge.cluster.placement import Placement, check_device, place
-from adjudge.engine.settings import Settings
 from adjudge.errors import AdjudgeError, SettingError
+from adjudge.settings import Settings
 
 CPUS = [{}, {"CPU": 16.0}, {"CPU": 8.0}]  # a head often has none
 GPUS = [{"CPU": 4.0}, {"CPU": 32.0, "GPU": 4.0}, {"CPU": 16.0, "GPU": 1.0}]

@@ -6,8 +6,8 @@ import re
 import numpy as np
 import pytest
 
-from adjudge.checkpoint.sources.source import Location
-from adjudge.checkpoint.text.vocabulary import open_vocabulary
+from adjudge.checkpoint.location import Location
+from adjudge.checkpoint.text.tokenizer_files import open_tokenizer
 from adjudge.checkpoint.weights.gguf import read_gguf
 from adjudge.checkpoint.weights.safetensors import open_weights
 from adjudge.conversion import convert
@@ -123,7 +123,7 @@ def test_the_tokenizer_the_templates_and_the_end_tokens_carry_over(tmp_path):
     edit_json(folder / "tokenizer_config.json", chat_template=named)
     (folder / "generation_config.json").write_text('{"eos_token_id": [2, 6, 7]}')
     out = to_gguf(folder)
-    before, after = open_vocabulary(Location("", folder)), open_vocabulary(Location("", tmp_path, out))
+    before, after = open_tokenizer(Location("", folder)), open_tokenizer(Location("", tmp_path, out))
     assert read_gguf(out).metadata["tokenizer.ggml.pre"] == "qwen2"
     assert after.encode(text := SPLIT_PROBE + "<think><|im_end|>", True) == before.encode(text, True)
     assert (after.end_ids, after.template.render([]), after.template.render([], [{}])) == (
@@ -141,10 +141,10 @@ def test_the_tokenizer_the_templates_and_the_end_tokens_carry_over(tmp_path):
 @pytest.mark.parametrize("name", ["llama-spm", "llama-bpe", "starcoder"])
 def test_real_vocabularies_survive_the_way_through_tokenizer_json(tmp_path, name):
     path = llama_cpp.source() / f"models/ggml-vocab-{name}.gguf"
-    original = open_vocabulary(Location("", path.parent, path))
+    original = open_tokenizer(Location("", path.parent, path))
     folder = random_decoder(tmp_path / "model", vocab_size=original.size, hidden_size=32, tie_word_embeddings=True)
     (folder / "tokenizer.json").write_text(original.to_json(), encoding="utf-8")
-    converted = open_vocabulary(Location("", tmp_path, to_gguf(folder)))
+    converted = open_tokenizer(Location("", tmp_path, to_gguf(folder)))
     text = path.with_suffix(".gguf.inp").read_text(encoding="utf-8") + json.dumps(requests("tickets-250"))
     assert converted.encode(text, add_special=True) == original.encode(text, add_special=True)
 
@@ -187,7 +187,7 @@ def test_llama_cpp_runs_the_file_and_predicts_as_we_do(tmp_path, case, kind):
     out = to_gguf(make(tmp_path, case, linear_key_head_dim=32), kind)
     (text := tmp_path / "text").write_text(json.dumps(requests("tickets-250")[:8]))
     ids, as_stored = llama_cpp_log_probabilities(out, text)
-    assert ids == list(open_vocabulary(Location("", tmp_path, out)).encode(text.read_text())[: len(ids)])
+    assert ids == list(open_tokenizer(Location("", tmp_path, out)).encode(text.read_text())[: len(ids)])
     ours = logits(out, ids)[len(ids) // 2 : -1]
     ours -= np.log(np.exp(ours).sum(axis=1, keepdims=True))
     assert np.median(abs(as_stored - ours)) < (0.005 if kind == "F16" else 0.1)

@@ -11,10 +11,10 @@ from adjudge.backends.coreml.interface import describe
 from adjudge.backends.coreml.package import write_package
 from adjudge.backends.reference import ReferenceExecutor
 from adjudge.checkpoint.weights.tensor import Tensor
-from adjudge.decisions.families.catalog import open_family
-from adjudge.decisions.families.family import State
 from adjudge.decisions.request import parse_request
-from adjudge.plan.batch import Row, pack
+from adjudge.families.family import State
+from adjudge.loading.families import open_encoder
+from adjudge.plan.batch import TokenSequence, pack
 from tests.checkpoint.helpers import TICKET, refused
 from tests.coreml.evaluation import allowed_shapes, evaluate, load_program, predictor
 from tests.models.test_classifiers import write_by_transformers
@@ -49,7 +49,7 @@ MODELS = {
 @pytest.mark.parametrize("name", MODELS)
 def test_a_saved_package_gives_the_references_outputs(tmp_path, tiny, name):
     """Three rows of different lengths share a padded bucket, and then the first has a smaller one to itself."""
-    family, request = open_family(MODELS[name](tmp_path / "model", tiny)), parse_request(TICKET)
+    family, request = open_encoder(MODELS[name](tmp_path / "model", tiny)), parse_request(TICKET)
     ids, plan = family.encode_state(request.state), family.plan
     states = (State(ids[:length], False) for length in (5, 90, 30))
     rows = [family.prompt(*pair, family.budget).rows[0] for pair in zip(request.questions, states, strict=False)]
@@ -101,5 +101,5 @@ def test_fp16_holds_outliers_past_its_range_and_says_when_it_cannot():
 def test_fp16_tells_neighbouring_positions_apart_past_2048():
     case = op_cases.Case("far")
     plan = case.trace.plan(case.trace.attention(*case.input(48).split(3), 2, window=1, causal=True))
-    batch = pack(plan, [Row([0], ids=range(20), positions=range(8100, 8120))])
+    batch = pack(plan, [TokenSequence([0], ids=range(20), positions=range(8100, 8120))])
     np.testing.assert_allclose(unsaved(plan, "fp16").run(batch), ReferenceExecutor(plan).run(batch), rtol=0, atol=5e-3)

@@ -11,7 +11,7 @@ from adjudge import DeviceError, TokenBudgetError
 from adjudge.backends import coreml, open_executors
 from adjudge.backends.coreml import runtime
 from adjudge.backends.reference import ReferenceExecutor
-from adjudge.engine.measuring.modes import agreement
+from adjudge.measuring.modes import agreement
 from adjudge.plan.batch import pack
 from tests.checkpoint.helpers import TICKET, edit_json, refused
 from tests.coreml.samples import assert_official_answers, checkpoint
@@ -130,9 +130,9 @@ def test_core_ml_is_lost_only_while_it_fails_on_padding_too(tmp_path, mac):
         for errors, lost in (["the batch"], False), (["the device"] * 2, True):
             with refused(DeviceError, "Core ML failed", errors[0]):
                 model.decide("late", {"late": {"type": "noul"}})
-            assert bool(model._loaded.executor.lost()) == lost
+            assert bool(model._decider.executor.lost()) == lost
         model.decide("late", {"late": {"type": "noul"}})
-        assert model._loaded.executor.lost() is None
+        assert model._decider.executor.lost() is None
 
 
 @pytest.mark.full

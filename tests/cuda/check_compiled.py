@@ -11,8 +11,8 @@ import triton.language as tl
 from adjudge.backends.cuda import device
 from adjudge.backends.cuda.modes import MODES
 from adjudge.checkpoint.weights.formats import FORMATS
-from adjudge.decisions.families.catalog import open_family
-from adjudge.plan.batch import Row, pack
+from adjudge.loading.families import open_encoder
+from adjudge.plan.batch import TokenSequence, pack
 from adjudge.plan.cache import CacheSize, Chunk, pack_chunks
 from tests.cuda import compiler, plans
 from tests.cuda.fake_gpus import Machine
@@ -41,7 +41,7 @@ on_sm_90 = pytest.mark.parametrize("capability", [pytest.param(90, id="sm_90")])
 @pytest.fixture(scope="module")
 def large_plan(tmp_path_factory):
     """The English checkpoint's shapes. Its other 25 layers repeat these kernels."""
-    return open_family(random_laya(tmp_path_factory.mktemp("large"), "large", encoder={"num_hidden_layers": 3})).plan
+    return open_encoder(random_laya(tmp_path_factory.mktemp("large"), "large", encoder={"num_hidden_layers": 3})).plan
 
 
 @pytest.fixture
@@ -121,7 +121,9 @@ def test_after_warm_up_nothing_is_compiled_and_no_memory_waits_for_the_collector
     gc.disable()
     before = len(compiler.binaries()), len(machine.places), machine.launches
     for lengths in [1], [17, 200], [1] * 70, [257], [999, 2001]:
-        executor._run(pack(plan, [Row([0], ids=[0] * length) for length in lengths]))  # its results are not computed
+        executor._run(
+            pack(plan, [TokenSequence([0], ids=[0] * length) for length in lengths])
+        )  # its results are not computed
     assert (len(compiler.binaries()), len(machine.places)) == before[:2] and machine.launches > before[2]
     executor.close()
     assert not machine.places

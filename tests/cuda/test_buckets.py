@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from adjudge.backends.cuda import staging
 from adjudge.backends.cuda.buckets import batch_tokens_for, decoder_ladder, ladder, made_to_measure, smallest_that_holds
-from adjudge.plan.batch import Row, pack
+from adjudge.plan.batch import TokenSequence, pack
 from adjudge.plan.cache import CacheSize, Chunk, pack_chunks
 from adjudge.plan.ops import POSITIONS, RowKind
 from tests.cuda.plans import decoder_layer, encoder_layer
@@ -19,7 +19,7 @@ LADDER = ladder(8192)
 
 
 def batch_of(*lengths, selected=1):
-    return pack(PLAN, [Row(range(selected), ids=np.ones(length)) for length in lengths])
+    return pack(PLAN, [TokenSequence(range(selected), ids=np.ones(length)) for length in lengths])
 
 
 @st.composite
@@ -28,7 +28,7 @@ def batches(draw):
     for length in draw(st.lists(st.integers(1, 200), min_size=1, max_size=12)):
         positions = rng.integers(300, size=length) if draw(st.booleans()) else np.arange(length)
         selected = rng.integers(length, size=draw(st.integers(1, 90)))
-        rows.append(Row(selected.tolist(), ids=rng.integers(1, 97, size=length), positions=positions))
+        rows.append(TokenSequence(selected.tolist(), ids=rng.integers(1, 97, size=length), positions=positions))
     return pack(PLAN, rows)
 
 
@@ -104,7 +104,10 @@ def test_a_step_of_generation_has_a_graph_and_each_token_finds_its_page_and_slot
     assert [array[layout.counts[kind]].item() for kind in RowKind] == [streams + prompt, streams]
     own = [(chunk, chunk.start + i) for chunk in chunks for i in range(len(chunk.ids))]
     for (chunk, position), table, slot in zip(own, array[layout.tables], array[layout.slots], strict=False):
-        assert (array[:length][layout.pages][table + position // 16], slot) == (chunk.pages[position // 16], chunk.slot)
+        assert (array[:length][layout.pages][table + position // 16], slot) == (
+            chunk.block_table[position // 16],
+            chunk.slot,
+        )
 
 
 def test_positions_that_count_up_do_not_widen_a_window():

@@ -8,8 +8,9 @@ import pytest
 
 from adjudge.backends.cuda.failures import guarded, largest_that_fits
 from adjudge.backends.reference import ReferenceExecutor
-from adjudge.engine.deciding.runner import Runner
+from adjudge.engine.engine import Engine
 from adjudge.engine.job import Job
+from adjudge.engine.packed import PackedBatcher
 from adjudge.errors import DeviceError
 from adjudge.plan.batch import pack
 from adjudge.plan.ops import RowKind
@@ -87,10 +88,10 @@ class Cramped(ReferenceExecutor):
 def test_a_batch_that_does_not_fit_is_split_and_a_row_that_does_not_fails_alone():
     case, plan = encoder_layer()
     jobs = [Job([row]) for row in case.rows([60, 70, 101, 30, 40])]
-    (runner := Runner([Cramped(plan)])).submit(jobs)
+    (engine := Engine(PackedBatcher([Cramped(plan)]))).submit(jobs)
     with pytest.raises(DeviceError, match="no memory for a row of 101 tokens"):
         jobs.pop(2).result()
     for job in jobs:
-        expected = ReferenceExecutor(plan).run(pack(plan, job.rows))
+        expected = ReferenceExecutor(plan).run(pack(plan, job.sequences))
         np.testing.assert_allclose(job.result()[0][0], expected[0], atol=1e-6)
-    runner.close()
+    engine.close()

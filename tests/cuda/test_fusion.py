@@ -3,7 +3,7 @@
 import pytest
 
 from adjudge.backends.cuda.fusion import Form, schedule
-from adjudge.decisions.families.catalog import open_family
+from adjudge.loading.families import open_encoder
 from adjudge.models.blocks import rope_table
 from adjudge.plan import ops
 from tests.support import op_cases
@@ -16,11 +16,11 @@ def names(plan):
 
 def test_an_encoder_layer_is_five_stages(small):
     layer = ["Linear+Rope", "Attention", "Linear+Norm", "Linear", "Linear+Norm"]
-    assert names(open_family(small).plan)[:21] == ["Embed+Norm", *layer * 4]
+    assert names(open_encoder(small).plan)[:21] == ["Embed+Norm", *layer * 4]
 
 
 def test_the_residual_stream_stays_in_float32_and_nothing_else_is_kept_wide(small):
-    planned = schedule(open_family(small).plan)
+    planned = schedule(open_encoder(small).plan)
     for stage in planned.stages[1:20]:
         is_stream = isinstance(stage.op, ops.Linear) and stage.op.residual is not None
         assert planned.forms[stage.op.out.buffer] == {Form.WIDE if is_stream else Form.OPERAND}
@@ -37,7 +37,7 @@ def test_rope_does_not_overwrite_columns_that_are_read_unrotated(start, also_rea
 
 
 def test_a_buffer_is_freed_after_its_last_reader_and_only_outputs_are_left(small):
-    for plan in [open_family(small).plan, *(op_cases.build(name)[0] for name in op_cases.CASES if "epilogue" in name)]:
+    for plan in [open_encoder(small).plan, *(op_cases.build(name)[0] for name in op_cases.CASES if "epilogue" in name)]:
         planned, live = schedule(plan), set()
         for stage in planned.stages:
             assert {planned.homes.get(value.buffer, value.buffer) for value in stage.op.operands} <= live

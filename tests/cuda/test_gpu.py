@@ -17,7 +17,7 @@ from adjudge.backends.reference import ReferenceExecutor
 from adjudge.checkpoint.weights.tensor import Tensor
 from adjudge.errors import DeviceError
 from adjudge.models.blocks import rope_table
-from adjudge.plan.batch import Row, pack, unpack
+from adjudge.plan.batch import TokenSequence, pack, unpack
 from tests.cuda import plans, truncating_dot
 from tests.cuda.plans import INTERPRETED, open_cuda
 from tests.support import op_cases, recorded
@@ -66,7 +66,7 @@ def test_masks_follow_positions_in_any_order(mask):
     query, key, value = case.input(96).split(3)
     outputs = (case.trace.attention(each, key, value, 2, **mask) for each in (query, case.trace.gather_rows(query)))
     rows = [
-        Row(
+        TokenSequence(
             case.rng.integers(n, size=70).tolist(), ids=case.rng.integers(97, size=n), positions=case.rng.permutation(n)
         )
         for n in (130, 20)
@@ -117,7 +117,7 @@ def test_nan_in_a_row_or_in_the_padding_does_not_reach_other_rows(precision):
     table = Tensor("table", "F32", np.array([[np.nan], [1], [2]], np.float32).repeat(48, axis=1))  # padding reads 0
     query, key, value = case.linear(case.trace.embed(table, "ids"), 48).split(3)
     plan = case.trace.plan(case.trace.attention(query, key, value, 2), case.trace.mean_rows(value))
-    batch = pack(plan, [Row([0], ids=ids) for ids in ([2, 1, 2], [0, 1], [1, 1])])
+    batch = pack(plan, [TokenSequence([0], ids=ids) for ids in ([2, 1, 2], [0, 1], [1, 1])])
     with closing(open_cuda(plan, precision)) as executor:
         shares = unpack(plan, batch, executor.run(batch))
     assert [[np.isnan(matrix).mean() for matrix in row] for row in shares] == [[0, 0], [1, 1], [0, 0]]
@@ -168,10 +168,10 @@ def test_answers_at_full_size_are_the_cpus(large, precision):
 
 @on_hardware
 def test_answers_come_from_every_gpu_after_the_self_check(large, caplog):
-    from adjudge.decisions.families.catalog import open_family
+    from adjudge.loading.families import open_encoder
 
     usable = [str(gpu) for gpu in list_gpus() if modes_of(gpu)]
-    executors = open_executors(open_family(large).plan, "auto", "auto", None, len(usable))
+    executors = open_executors(open_encoder(large).plan, "auto", "auto", None, len(usable))
     for executor in executors:
         executor.close()
     assert [executor.device for executor in executors] == usable, caplog.text

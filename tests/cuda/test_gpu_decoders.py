@@ -12,11 +12,11 @@ import pytest
 import adjudge
 from adjudge.backends.cuda.tuning import tune
 from adjudge.backends.reference import ReferenceExecutor
-from adjudge.checkpoint.sources.source import Location
+from adjudge.checkpoint.location import Location
 from adjudge.checkpoint.weights.formats import FORMATS
 from adjudge.checkpoint.weights.tensor import Tensor, TileScales
 from adjudge.models.blocks import rope_table
-from adjudge.models.decoders import open_decoder
+from adjudge.models.decoder import open_decoder
 from adjudge.plan.cache import CacheSize, Chunk, pack_chunks
 from tests.cuda import bounds, plans, truncating_dot
 from tests.cuda.plans import INTERPRETED, open_cuda

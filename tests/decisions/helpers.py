@@ -69,4 +69,4 @@ def metaspace_laya(folder, **agent):
 def token_rows(model, state, questions, **keys):
     """What a loaded model would run for a request."""
     decision = model._decider.prepare(parse_request({"state": state, "questions": questions, **keys}))
-    return [row.inputs["ids"].tolist() for row in decision.job.rows]
+    return [row.inputs["ids"].tolist() for row in decision.job.sequences]

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import adjudge
-from adjudge.decisions.answers import answer
-from adjudge.decisions.families.family import Reading
 from adjudge.decisions.questions import parse_question
+from adjudge.families.family import Reading
+from adjudge.tasks.decide.answers import answer
 from tests.checkpoint.helpers import TICKET, edit_json
 from tests.decisions.helpers import choice, noul, score
 

@@ -44,7 +44,7 @@ def model(folder):
 
 
 def computed(model, state, questions):
-    activity = model._loaded.runner.activity
+    activity = model._decider.engine.activity
     before = activity.tokens
     return model.decide(state, questions), activity.tokens - before
 
@@ -154,8 +154,8 @@ def test_literal_text(model, folder):
 
 def test_one_chat_model_writes_and_decides(folders):
     with adjudge.load(folders["hybrid-chat"], device="cpu", decimals=17) as model:
-        assert model._loaded.decider.runner is model._loaded.writer.generator
-        assert model._loaded.decider.family.vocabulary is model._loaded.writer.vocabulary
+        assert model._loaded.decider.engine is model._loaded.generator.engine
+        assert model._loaded.decider.family.tokenizer is model._loaded.generator.tokenizer
         options = {"max_tokens": 40, "temperature": 0}
         reply, result = model.generate("hello", **options).text, model.decide(words(40), QUESTIONS)
         parts = model.generate("hello", stream=True, **options)

@@ -36,7 +36,7 @@ def chat_gguf(tmp_path_factory):
 def bos_counts(source):
     """How many tokens precede ChatML's own in a chat, and how many BOS tokens start a decision."""
     with adjudge.load(source, device="cpu") as model:
-        bare = len(model._loaded.writing().vocabulary.encode(CHATML))
+        bare = len(model._loaded.require_generator().tokenizer.encode(CHATML))
         row = token_rows(model, "Hello", QUESTIONS)[0]
         assert row[: row.count(BOS)] == [BOS] * row.count(BOS)
         return model.chat(HELLO, max_tokens=1).prompt_tokens - bare, row.count(BOS)

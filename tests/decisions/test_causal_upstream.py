@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import adjudge
 from adjudge.checkpoint.sources.source import locate
-from adjudge.engine.loading import check_any_config
+from adjudge.loading.families import catalog
 from tests.decisions.helpers import choice, noul, score, token_rows
 from tests.models.oracles import causal_lm, shares_of, upstream_logits
 from tests.support.decoders import CHAT_TEMPLATE, TOKENS, random_decider, random_decoder
@@ -109,7 +109,7 @@ def sentencepiece_chat(folder):
 
 
 def smollm2(_):
-    return locate("HuggingFaceTB/SmolLM2-135M-Instruct", None, check_any_config).folder
+    return locate("HuggingFaceTB/SmolLM2-135M-Instruct", None, catalog()).folder
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,9 @@ from tokenizers import Tokenizer
 
 import adjudge
 from adjudge import TokenBudgetError
-from adjudge.decisions.families.catalog import open_family
-from adjudge.decisions.families.family import State
 from adjudge.decisions.request import parse_request
+from adjudge.families.family import State
+from adjudge.loading.families import open_encoder
 from tests.decisions.helpers import choice, metaspace_laya, noul
 from tests.models.oracles import official_agent
 from tests.support.checkpoints import random_laya
@@ -23,7 +23,7 @@ def prompt_of(family, body):
 
 
 def tokens_of(folder, state, question, literal_text=False):
-    (row,) = prompt_of(open_family(folder, literal_text), {"state": state, "questions": {"q": question}}).rows
+    (row,) = prompt_of(open_encoder(folder, literal_text), {"state": state, "questions": {"q": question}}).sequences
     return list(map(Tokenizer.from_file(str(folder / "tokenizer/tokenizer.json")).id_to_token, row.inputs["ids"]))
 
 
@@ -121,7 +121,7 @@ def both(request, tmp_path_factory):
         metaspace_laya(folder, option_layout=layout)
     else:
         random_laya(folder, agent={"option_layout": layout})
-    return open_family(folder), official_agent(folder)
+    return open_encoder(folder), official_agent(folder)
 
 
 def official_row(agent, state, question, **budgets):
@@ -144,7 +144,7 @@ def test_rows_equal_the_official_runtimes(both, state, question, budgets):
             prompt_of(family, body | {"allow_truncation": True})
         return
     prompt = prompt_of(family, body | {"allow_truncation": True})
-    (row,), length, options = prompt.rows, len(official["ids"]), official["options"]
+    (row,), length, options = prompt.sequences, len(official["ids"]), official["options"]
     layout = official.get("layout", {"position_ids": list(range(length))})
     expected = {"ids": official["ids"], "types": [official["qtype"]] * length, "positions": layout["position_ids"]}
     expected |= {"groups": layout["option_ids"]} if "option_ids" in layout else {}
@@ -155,7 +155,7 @@ def test_rows_equal_the_official_runtimes(both, state, question, budgets):
 
     # Whatever is answered without truncation is the row that no budget touches.
     try:
-        (strict,) = prompt_of(family, body).rows
+        (strict,) = prompt_of(family, body).sequences
     except TokenBudgetError:
         return
     assert (

@@ -1,4 +1,4 @@
-"""The generator's thread, over a backend that the test controls."""
+"""Paged batches on the engine's thread, over a backend that the test controls."""
 
 import os
 import random
@@ -9,20 +9,24 @@ import numpy as np
 import pytest
 
 from adjudge import ClosedError, DeviceError, TokenBudgetError
-from adjudge.engine.generating.generation import Generation, stream
-from adjudge.engine.generating.generator import Generator
-from adjudge.engine.generating.scoring import ReducedJob
+from adjudge.engine.batcher import Scheduling
+from adjudge.engine.cores import CoreLock
+from adjudge.engine.engine import Engine
 from adjudge.engine.job import Job
-from adjudge.engine.queue import Scheduling
-from adjudge.engine.turns import Turns
+from adjudge.engine.paged import PagedBatcher
 from adjudge.generation.sampling import Sampling
-from adjudge.plan.batch import Row
+from adjudge.plan.batch import TokenSequence
 from adjudge.plan.cache import pages_for
+from adjudge.tasks.generate.generation import Generation, stream
 from tests.support.fingerprints import Fingerprints, Letters, continuation, fingerprint
 
 POISON = 49  # no text below has it
 
 either_kind = pytest.mark.parametrize("recurrent", [False, True], ids=["attention", "recurrent"])
+
+
+def paged(backend, *arguments, cores=None, **options):
+    return Engine(PagedBatcher(backend, *arguments, **options), cores)
 
 
 def text(length, seed=0):
@@ -33,8 +37,8 @@ def reply(prompt, count=5, priority=0):
     return Generation(prompt, Sampling(temperature=0, priority=priority), count, Letters())
 
 
-def finish(generator, *replies):
-    generator.submit(replies)
+def finish(engine, *replies):
+    engine.submit(replies)
     completions = [each.completion() for each in replies]
     for each, completion in zip(replies, completions, strict=True):
         assert completion.token_ids == continuation(each.prompt, each.most_tokens)
@@ -66,57 +70,57 @@ class Gate:
 
 @either_kind
 def test_a_chats_prefix_outlives_side_requests(recurrent):
-    with closing(Generator(Fingerprints(1024, recurrent))) as generator:
-        [first] = finish(generator, reply(chat := text(900), 20))
-        finish(generator, *[reply(text(300, seed)) for seed in (1, 2, 3)])
-        [second] = finish(generator, reply(chat + first.token_ids + text(30, 4)))
+    with closing(paged(Fingerprints(1024, recurrent))) as engine:
+        [first] = finish(engine, reply(chat := text(900), 20))
+        finish(engine, *[reply(text(300, seed)) for seed in (1, 2, 3)])
+        [second] = finish(engine, reply(chat + first.token_ids + text(30, 4)))
         assert (first.cached_tokens, second.cached_tokens) == (0, 919)
 
 
 def test_a_shared_start_does_not_make_an_old_prefix_outlive_a_chat():
-    with closing(Generator(Fingerprints(512))) as generator:
+    with closing(paged(Fingerprints(512))) as engine:
         for seed in 1, 2, 3:  # an old request, the chat and a side request
-            finish(generator, reply(text(20) + text(460, seed)))
-        assert finish(generator, reply(text(20) + text(460, 2) + [1]))[0].cached_tokens >= 480
+            finish(engine, reply(text(20) + text(460, seed)))
+        assert finish(engine, reply(text(20) + text(460, 2) + [1]))[0].cached_tokens >= 480
 
 
 @either_kind
 def test_a_turn_that_renders_the_last_reply_differently_reuses_what_came_before(recurrent):
-    with closing(Generator(Fingerprints(1024, recurrent))) as generator:
-        finish(generator, reply(chat := text(500), 20))
-        [second] = finish(generator, reply([*chat[:-4], POISON, *text(30, 4)]))
+    with closing(paged(Fingerprints(1024, recurrent))) as engine:
+        finish(engine, reply(chat := text(500), 20))
+        [second] = finish(engine, reply([*chat[:-4], POISON, *text(30, 4)]))
         assert second.cached_tokens == (484 if recurrent else 496)
 
 
 def test_a_recurrent_model_learns_where_prompts_branch():
-    with closing(Generator(Fingerprints(1024, True))) as generator:
+    with closing(paged(Fingerprints(1024, True))) as engine:
         system = text(300)
-        cached = [finish(generator, reply(system + text(100, seed)))[0].cached_tokens for seed in (1, 2, 3)]
+        cached = [finish(engine, reply(system + text(100, seed)))[0].cached_tokens for seed in (1, 2, 3)]
         assert cached == [0, 0, 300]
 
 
 @either_kind
 def test_equal_prompts_that_arrive_together_are_computed_once_unless_reuse_is_off(recurrent):
     for reuse, least, most in (True, 200, 270), (False, 800, 820):
-        with closing(Generator(Fingerprints(256, recurrent), reuse=reuse)) as generator:
-            finish(generator, *[reply(text(200)) for _ in range(4)])
-            assert least <= generator.activity.tokens <= most
+        with closing(paged(Fingerprints(256, recurrent), reuse=reuse)) as engine:
+            finish(engine, *[reply(text(200)) for _ in range(4)])
+            assert least <= engine.activity.tokens <= most
 
 
 def test_idle_pages_are_bounded_and_the_lowest_are_used_again():
-    with closing(Generator(backend := Fingerprints(128))) as generator:
+    with closing(paged(backend := Fingerprints(128))) as engine:
         for seed in range(40):
-            finish(generator, reply(text(120, seed), 2))
+            finish(engine, reply(text(120, seed), 2))
         assert max(backend.pages) < 3 * pages_for(128) < backend.size.pages
 
 
 @either_kind
 @pytest.mark.parametrize("reuse", [True, False])
 def test_rows_fork_from_their_common_prefix_and_share_a_batch(recurrent, reuse):
-    rows = [Row([1019], ids=text(1000) + text(20, seed)) for seed in range(1, 9)]
-    with closing(Generator(backend := Fingerprints(2048, recurrent), reuse=reuse)) as generator:
-        generator.submit([job := Job([*rows, rows[0]])])
-        for row, [outputs] in zip(job.rows, job.result(), strict=True):
+    rows = [TokenSequence([1019], ids=text(1000) + text(20, seed)) for seed in range(1, 9)]
+    with closing(paged(backend := Fingerprints(2048, recurrent), reuse=reuse)) as engine:
+        engine.submit([job := Job([*rows, rows[0]])])
+        for row, [outputs] in zip(job.sequences, job.result(), strict=True):
             assert np.array_equal(outputs, [fingerprint(row.inputs["ids"])])
         assert backend.batches == [[512], [488], [20] * 8]
 
@@ -125,15 +129,21 @@ def test_a_reduced_job_keeps_only_what_it_asks_for():
     def pick(index, positions, outputs):
         return outputs[:, [index]] + np.array(positions)[:, None]
 
-    with closing(Generator(Fingerprints(), chunk_tokens=8)) as generator:
-        generator.submit([job := ReducedJob([Row([25, 3], ids=text(30))] * 2, pick)])
+    with closing(paged(Fingerprints(), chunk_tokens=8)) as engine:
+        engine.submit([job := Job([TokenSequence([25, 3], ids=text(30))] * 2, reduce=pick)])
         for index, [outputs] in enumerate(job.result()):
             assert np.allclose(outputs[:, 0], [fingerprint(text(30)[: end + 1])[index] + end for end in (25, 3)])
 
 
 def test_a_row_past_the_context_fails_alone():
-    with closing(Generator(Fingerprints(32))) as generator:
-        generator.submit([long := Job([Row([32], ids=text(33))]), fits := Job([Row([31], ids=text(32))]), Job([])])
+    with closing(paged(Fingerprints(32))) as engine:
+        engine.submit(
+            [
+                long := Job([TokenSequence([32], ids=text(33))]),
+                fits := Job([TokenSequence([31], ids=text(32))]),
+                Job([]),
+            ]
+        )
         with pytest.raises(TokenBudgetError, match="33 tokens, and --context is 32"):
             long.result()
         assert len(fits.result()) == 1
@@ -141,15 +151,15 @@ def test_a_row_past_the_context_fails_alone():
 
 @either_kind
 def test_more_replies_than_the_cache_holds_all_finish(recurrent):
-    with closing(Generator(Fingerprints(128, recurrent), cache_tokens=128)) as generator:
-        finish(generator, *[reply(text(10, seed), 118) for seed in range(4)])
+    with closing(paged(Fingerprints(128, recurrent), cache_tokens=128)) as engine:
+        finish(engine, *[reply(text(10, seed), 118) for seed in range(4)])
 
 
 def test_prompts_come_in_short_chunks_while_others_generate():
-    with closing(Generator(backend := Fingerprints(1024, before_batch=(gate := Gate())))) as generator:
-        generator.submit([first := reply(text(10), 20)])
+    with closing(paged(backend := Fingerprints(1024, before_batch=(gate := Gate())))) as engine:
+        engine.submit([first := reply(text(10), 20)])
         gate.wait()
-        generator.submit([second := reply(text(300, 1), 1)])
+        engine.submit([second := reply(text(300, 1), 1)])
         gate.open()
         first.result(), second.result()
         assert backend.batches[:5] == [[10], [1, 128], [1, 128], [1, 44], [1]]
@@ -158,10 +168,10 @@ def test_prompts_come_in_short_chunks_while_others_generate():
 @pytest.mark.parametrize("cache_tokens", [None, 256], ids=["places are short", "pages are short"])
 def test_replies_cannot_shut_out_rows_to_score(cache_tokens):
     backend = Fingerprints(before_batch=(gate := Gate()))
-    with closing(Generator(backend, cache_tokens=cache_tokens)) as generator:
-        generator.submit(replies := [reply(text(2, seed), 12) for seed in range(70)])
+    with closing(paged(backend, cache_tokens=cache_tokens)) as engine:
+        engine.submit(replies := [reply(text(2, seed), 12) for seed in range(70)])
         gate.wait()
-        generator.submit([job := Job([Row([199], ids=text(200))])])
+        engine.submit([job := Job([TokenSequence([199], ids=text(200))])])
         for _ in range(3):
             gate.step()
         assert job.ended
@@ -171,18 +181,18 @@ def test_replies_cannot_shut_out_rows_to_score(cache_tokens):
 
 @pytest.mark.parametrize(("policy", "order"), [("priority", [2, 1, 0]), ("fcfs", [0, 1, 2])])
 def test_the_policy_orders_what_waits(policy, order):
-    with closing(Generator(Fingerprints(64), Scheduling(policy), cache_tokens=64)) as generator:
-        finish(generator, *(replies := [reply(text(50, seed), priority=-seed) for seed in range(3)]))
+    with closing(paged(Fingerprints(64), Scheduling(policy), cache_tokens=64)) as engine:
+        finish(engine, *(replies := [reply(text(50, seed), priority=-seed) for seed in range(3)]))
         assert sorted(range(3), key=lambda index: replies[index].started) == order
 
 
 def test_a_closed_stream_leaves_within_a_step():
-    with closing(Generator(backend := Fingerprints(before_batch=(gate := Gate())))) as generator:
-        generator.submit([other := reply(text(10, 1), 20)])
+    with closing(paged(backend := Fingerprints(before_batch=(gate := Gate())))) as engine:
+        engine.submit([other := reply(text(10, 1), 20)])
         gate.wait()
 
         def submit(jobs):
-            generator.submit(jobs)
+            engine.submit(jobs)
             gate.step(), gate.step()
 
         parts = stream(reply(text(10), 200), submit)
@@ -200,66 +210,90 @@ def test_a_sequence_that_fails_takes_no_other_with_it(recurrent, raised, seen):
         if np.any((batch.inputs["ids"] == POISON) & (batch.inputs["positions"] == 200)):
             raise raised
 
-    with closing(Generator(Fingerprints(256, recurrent, before_batch=fail), chunk_tokens=64)) as generator:
-        generator.submit([good := reply(text(10), 40), bad := reply([*text(200, 1), POISON, 1])])
+    with closing(paged(Fingerprints(256, recurrent, before_batch=fail), chunk_tokens=64)) as engine:
+        engine.submit([good := reply(text(10), 40), bad := reply([*text(200, 1), POISON, 1])])
         with pytest.raises(seen):
             bad.completion()
         assert good.completion().token_ids == continuation(text(10), 40)
 
 
-def test_a_failed_copy_fails_what_runs_and_the_generator_goes_on():
-    with closing(Generator(backend := Fingerprints())) as generator:
-        finish(generator, reply(text(30)))
+def test_a_failed_copy_fails_what_runs_and_the_engine_goes_on():
+    with closing(paged(backend := Fingerprints())) as engine:
+        finish(engine, reply(text(30)))
         backend.copy_page = lambda source, target: 1 / 0
-        generator.submit([again := reply(text(30))])
+        engine.submit([again := reply(text(30))])
         with pytest.raises(ZeroDivisionError):
             again.completion()
-        finish(generator, reply(text(30)))
+        finish(engine, reply(text(30)))
 
 
 def test_closing_fails_what_is_unfinished_and_releases_the_backend():
-    generator = Generator(backend := Fingerprints(before_batch=(gate := Gate())))
-    generator.submit([running := reply(text(10), 200)])
+    engine = paged(backend := Fingerprints(before_batch=(gate := Gate())))
+    engine.submit([running := reply(text(10), 200)])
     gate.wait()
-    generator.submit([queued := reply(text(10))])
-    assert (generator.running(), generator.waiting()) == (1, 1)
+    engine.submit([queued := reply(text(10))])
+    assert (engine.batcher.running(), engine.batcher.waiting()) == (1, 1)
     threading.Timer(0.05, gate.open).start()
-    generator.close()
-    for action in running.completion, queued.completion, lambda: generator.submit([reply([1])]):
+    engine.close()
+    for action in running.completion, queued.completion, lambda: engine.submit([reply([1])]):
         with pytest.raises(ClosedError):
             action()
     assert backend.closed
 
 
 def test_a_forked_child_is_told_to_load_its_own(monkeypatch):
-    with closing(Generator(Fingerprints())) as generator, monkeypatch.context() as child:
+    with closing(paged(Fingerprints())) as engine, monkeypatch.context() as child:
         child.setattr(os, "getpid", lambda: -1)
-        generator.close()
+        engine.close()
         with pytest.raises(ClosedError, match="forked"):
-            generator.submit([reply([1])])
+            engine.submit([reply([1])])
 
 
 @either_kind
 def test_the_cache_shrinks_to_the_memory_that_is_free(recurrent):
-    with closing(Generator(backend := Fingerprints(256, recurrent, free=30 * 2**20))) as generator:
+    with closing(paged(backend := Fingerprints(256, recurrent, free=30 * 2**20))) as engine:
         assert backend.size.pages >= 16 and backend.size.pages + recurrent * backend.size.slots <= 24
-        finish(generator, *[reply(text(200, seed)) for seed in range(3)])
+        finish(engine, *[reply(text(200, seed)) for seed in range(3)])
 
 
 @pytest.mark.parametrize(("cache_tokens", "flag"), [(None, "--context"), (512, "--cache-tokens")])
 def test_a_cache_that_cannot_fit_names_the_flag(cache_tokens, flag):
     with pytest.raises(DeviceError, match=f"needs .. MiB, and a mock has 10 MiB beside the weights; lower {flag}"):
-        Generator(backend := Fingerprints(256, free=10 * 2**20), cache_tokens=cache_tokens)
+        paged(backend := Fingerprints(256, free=10 * 2**20), cache_tokens=cache_tokens)
     assert backend.closed
 
 
 def test_a_long_reply_gives_way_to_another_model():
-    with closing(Generator(Fingerprints(before_batch=(gate := Gate())))) as generator:
-        generator.turns = turns = Turns()
-        generator.submit([long := reply(text(10), 100)])
+    gate, cores = Gate(), CoreLock()
+    with closing(paged(Fingerprints(before_batch=gate), cores=cores)) as engine:
+        engine.submit([long := reply(text(10), 100)])
         gate.wait()
         threading.Timer(0.05, gate.open).start()
-        turns.take("another model")
+        cores.acquire("another model")
         assert not long.ended
-        turns.give()
+        cores.release()
         assert long.completion().token_ids == continuation(text(10), 100)
+
+
+class Guessing(Generation):
+    """Drafts the true continuation, but for every `wrong`-th token."""
+
+    wrong = 1
+
+    def draft(self, most):
+        done = len(self.generated)
+        true = continuation(self.prompt, self.most_tokens)[done : done + min(most, 4)]
+        return [(token + ((done + i) % self.wrong == 0)) % POISON for i, token in enumerate(true)]
+
+
+@either_kind
+@pytest.mark.parametrize("cache_tokens", [None, 128], ids=["roomy", "preempting"])
+@pytest.mark.parametrize("wrong", [1, 3, 1000])
+def test_drafts_save_steps_when_they_are_right_and_never_change_a_reply(recurrent, cache_tokens, wrong, monkeypatch):
+    monkeypatch.setattr(Guessing, "wrong", wrong)
+    replies = [Guessing(text(10, seed), Sampling(temperature=0), 60, Letters()) for seed in range(3)]
+    with closing(paged(Fingerprints(128, recurrent), cache_tokens=cache_tokens)) as engine:
+        first, *_ = finish(engine, *replies)
+        if cache_tokens is None:
+            assert (engine.activity.batches < 45) == (wrong > 1 and not recurrent)
+        finish(engine, reply(text(10) + first.token_ids + [1]))  # from a prefix that once held wrong drafts

@@ -12,13 +12,14 @@ import pytest
 import safetensors.numpy
 
 import adjudge
-from adjudge.checkpoint.sources.source import Location
+from adjudge.checkpoint.location import Location
 from adjudge.checkpoint.weights import quantized
 from adjudge.checkpoint.weights.tensor import Tensor
-from adjudge.decisions.calibration import Rule
+from adjudge.decisions.calibration import Calibration, Rule
 from adjudge.decisions.request import parse_request
 from adjudge.decisions.results import Answer, Result, Usage
-from adjudge.engine.measuring.modes import Agreement, agreement
+from adjudge.measuring.modes import Agreement, agreement
+from adjudge.tasks.decide.calibrated import Calibrated
 from tests.support import recorded
 from tests.support.checkpoints import random_laya
 from tests.support.commands import adjudge as command
@@ -41,10 +42,6 @@ def results(folder, precision, requests=TICKETS, **options):
     with load(folder, precision, **options) as model:
         assert model.precision == precision
         return list(model.decide_many(requests))
-
-
-def second_pass(model):
-    return model._decider.second_pass
 
 
 def decision(answer):
@@ -142,7 +139,7 @@ def test_adaptive_gives_float32_where_it_reruns_and_int8_elsewhere(small, tmp_pa
         folder = random_decoder(tmp_path / "model", "deepseek_v3")
     with load(folder, "adaptive", **options) as model:
         # Wider than was measured, so that there are questions of both kinds.
-        second_pass(model).margin = max(second_pass(model).margin, 1.0 if family == "decider" else 0.1)
+        model._decider.margin = max(model._decider.margin, 1.0 if family == "decider" else 0.1)
         ours = list(model.decide_many(TICKETS))
         assert asyncio.run(model.adecide(**TICKETS[0])) == ours[0]
     rough, exact = (results(folder, precision, **options) for precision in ("int8", "fp32"))
@@ -163,9 +160,9 @@ def test_a_question_near_a_threshold_is_rerun(small, kind, monkeypatch):
         threshold = (rough.answers[name].answer_confidence + exact.answers[name].answer_confidence) / 2
         if kind == "calibration":
             rule = Rule(temperature=1.0, threshold=threshold)
-            monkeypatch.setattr(
-                model._decider, "rules", type("Rules", (), {"of": lambda *_: rule, "check_budget": lambda *_: None})()
-            )
+            fit = Calibration(model="", model_digest="", max_error=0, confidence=0, questions={})
+            monkeypatch.setattr(model._decider, "inner", Calibrated(model._decider.inner, fit))
+            monkeypatch.setattr(Calibrated, "rule", lambda *_: rule)
         result = model.decide(**TICKETS[0], min_confidence=threshold if kind == "min_confidence" else None)
     assert name in result.usage.rerun_questions
     flagged = result.answers[name].review or result.answers[name].low_confidence
@@ -176,7 +173,7 @@ def test_the_margin_is_measured_once_and_again_when_its_file_is_damaged(small, c
     def margin():
         caplog.clear()
         with load(small, "adaptive") as model:
-            return second_pass(model).margin, "measuring" in caplog.text
+            return model._decider.margin, "measuring" in caplog.text
 
     first, measured = margin()
     assert first > 0 and measured
@@ -189,9 +186,9 @@ def test_the_margin_is_measured_once_and_again_when_its_file_is_damaged(small, c
 @pytest.mark.parametrize("ending", ["cancel", "fail"])
 def test_a_second_pass_ends_with_its_request(small, ending, monkeypatch):
     with load(small, "adaptive") as model:
-        decider, exact = model._decider, second_pass(model).exact
-        second_pass(model).margin, queued, seconds = 100.0, threading.Event(), []
-        monkeypatch.setattr(exact.runner, "submit", lambda jobs: (seconds.extend(jobs), queued.set()))
+        decider, exact = model._decider, model._decider.exact
+        model._decider.margin, queued, seconds = 100.0, threading.Event(), []
+        monkeypatch.setattr(exact, "submit", lambda jobs: (seconds.extend(jobs), queued.set()))
         decider.submit(pending := decider.prepare(parse_request(TICKETS[0])))
         assert queued.wait(60) and not pending.job.ended
         if ending == "cancel":

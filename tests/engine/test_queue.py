@@ -3,9 +3,10 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from adjudge.engine.batcher import Scheduling
 from adjudge.engine.job import Job
-from adjudge.engine.queue import JobQueue, Scheduling
-from adjudge.plan.batch import Row
+from adjudge.engine.packed import JobQueue
+from adjudge.plan.batch import TokenSequence
 
 JOBS = st.lists(
     st.tuples(
@@ -18,7 +19,7 @@ JOBS = st.lists(
 
 
 def row(length, token=0):
-    return Row([0], ids=[token] * length)
+    return TokenSequence([0], ids=[token] * length)
 
 
 @given(JOBS, st.integers(1, 60), st.integers(1, 5), st.sampled_from(["fcfs", "priority"]))
@@ -28,18 +29,18 @@ def test_batches_are_full_in_order_and_hold_every_live_row_once(shapes, budget, 
         queue.push(job := Job([row(*shape) for shape in rows], priority))
         job.cancel() if cancelled else live.append(job)
     live.sort(key=lambda job: job.priority if policy == "priority" else 0)
-    due = [(job, index) for job in live for index in range(len(job.rows))]
+    due = [(job, index) for job in live for index in range(len(job.sequences))]
 
     while claims := queue.take(budget):
         places = [place for places in claims.values() for place in places]
-        assert all(job.rows[index] == each for each in claims for job, index in claims[each])
+        assert all(job.sequences[index] == each for each in claims for job, index in claims[each])
         assert len(places) == len(set(places)) and set(places) == set(due[: len(places)])
         del due[: len(places)]
         tokens, jobs = sum(each.length for each in claims), {job for job, _ in places}
         assert (tokens <= budget or len(claims) == 1) and len(jobs) <= max_jobs
         if due:
             job, index = due[0]
-            assert tokens + job.rows[index].length > budget or (len(jobs) == max_jobs and job not in jobs)
+            assert tokens + job.sequences[index].length > budget or (len(jobs) == max_jobs and job not in jobs)
     assert not due and not queue
 
 

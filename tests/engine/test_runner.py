@@ -1,4 +1,4 @@
-"""The runner's threads, over an executor that the test controls."""
+"""Packed batches on the engine's threads, over an executor that the test controls."""
 
 import asyncio
 import threading
@@ -9,10 +9,11 @@ from types import SimpleNamespace
 import pytest
 
 from adjudge import ClosedError, DeviceError
-from adjudge.engine.deciding.runner import Runner
+from adjudge.engine.batcher import Scheduling
+from adjudge.engine.engine import Engine
 from adjudge.engine.job import Job
-from adjudge.engine.queue import Scheduling
-from adjudge.plan.batch import Row
+from adjudge.engine.packed import PackedBatcher
+from adjudge.plan.batch import TokenSequence
 from adjudge.plan.ops import RowKind
 
 FOREVER = 600  # a window that no test outlives
@@ -43,8 +44,8 @@ class Echo:
         pass
 
 
-def submit(runner, *rows):
-    runner.submit([job := Job([Row([0], ids=ids) for ids in rows])])
+def submit(engine, *rows):
+    engine.submit([job := Job([TokenSequence([0], ids=ids) for ids in rows])])
     return job
 
 
@@ -53,28 +54,28 @@ def echoes(job):
 
 
 def test_a_second_batch_waits_only_until_it_is_full_or_its_executor_is_idle():
-    with closing(Runner([echo := Echo(concurrency=2)], Scheduling(window=FOREVER))) as runner:
-        first = submit(runner, [1])
+    with closing(Engine(PackedBatcher([echo := Echo(concurrency=2)], Scheduling(window=FOREVER)))) as engine:
+        first = submit(engine, [1])
         assert echo.next_batch() == [1]
-        submit(runner, [2])
-        submit(runner, [3, 3, 3])
+        submit(engine, [2])
+        submit(engine, [3, 3, 3])
         assert echo.next_batch() == [2, 3, 3, 3] and not first.ended
-        last = submit(runner, [4])
+        last = submit(engine, [4])
         echo.leave.release(3)
         assert echoes(last) == [4]
 
 
 def test_a_second_batch_starts_when_the_window_ends():
-    with closing(Runner([echo := Echo(concurrency=2)], Scheduling(window=0.01))) as runner:
+    with closing(Engine(PackedBatcher([echo := Echo(concurrency=2)], Scheduling(window=0.01)))) as engine:
         for token in 1, 2:
-            submit(runner, [token])
+            submit(engine, [token])
             assert echo.next_batch() == [token]
         echo.leave.release(2)
 
 
 def test_a_long_job_is_shared_between_replicas_and_keeps_its_order():
-    with closing(Runner(replicas := [Echo(), Echo()], Scheduling(window=FOREVER))) as runner:
-        job = submit(runner, [1] * 4, [2] * 4)
+    with closing(Engine(PackedBatcher(replicas := [Echo(), Echo()], Scheduling(window=FOREVER)))) as engine:
+        job = submit(engine, [1] * 4, [2] * 4)
         assert sorted(replica.next_batch()[0] for replica in replicas) == [1, 2]
         for replica in replicas:
             replica.leave.release()
@@ -82,11 +83,11 @@ def test_a_long_job_is_shared_between_replicas_and_keeps_its_order():
 
 
 def test_the_rest_of_a_cancelled_job_never_runs():
-    with closing(Runner([echo := Echo()])) as runner:
-        job = submit(runner, [1] * 4, [2] * 4)
+    with closing(Engine(PackedBatcher([echo := Echo()]))) as engine:
+        job = submit(engine, [1] * 4, [2] * 4)
         assert echo.next_batch() == [1] * 4
         job.cancel()
-        submit(runner, [3])
+        submit(engine, [3])
         echo.leave.release(2)
         assert echo.next_batch() == [3]
         with pytest.raises(ClosedError):
@@ -94,9 +95,9 @@ def test_the_rest_of_a_cancelled_job_never_runs():
 
 
 def test_a_batch_that_does_not_fit_is_halved_and_a_row_that_never_will_fails_alone():
-    with closing(Runner([Echo(memory=2, leave=100)])) as runner:
-        jobs = [Job([Row([0], ids=ids)]) for ids in ([1], [2, 2, 2], [3], [4], [5], [6])]
-        runner.submit(jobs)
+    with closing(Engine(PackedBatcher([Echo(memory=2, leave=100)]))) as engine:
+        jobs = [Job([TokenSequence([0], ids=ids)]) for ids in ([1], [2, 2, 2], [3], [4], [5], [6])]
+        engine.submit(jobs)
         with pytest.raises(DeviceError, match="no memory for a row of 3 tokens"):
             jobs.pop(1).result()
         assert list(map(echoes, jobs)) == [[1], [3], [4], [5], [6]]

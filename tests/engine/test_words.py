@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers
 
-from adjudge.decisions import words
+from adjudge.checkpoint.text import words
 from tests.decisions.helpers import metaspace_laya
 from tests.support.recorded import requests
 

@@ -1,7 +1,7 @@
 import pytest
 
 import adjudge
-from adjudge.engine.generating.generation import Generation
+from adjudge.tasks.generate.generation import Generation
 from tests.support import reciting
 from tests.support.decoders import random_decoder
 

@@ -6,9 +6,9 @@ from itertools import product
 import pytest
 
 from adjudge import RequestError
-from adjudge.checkpoint.sources.source import Location
+from adjudge.checkpoint.location import Location
 from adjudge.checkpoint.text.chat_template import ChatTemplate
-from adjudge.checkpoint.text.vocabulary import open_vocabulary
+from adjudge.checkpoint.text.tokenizer_files import open_tokenizer
 from adjudge.generation.chat import Chat
 from adjudge.generation.constraint import Grammars
 from adjudge.generation.conversation import parse_conversation
@@ -186,7 +186,7 @@ def test_a_schema_holds_for_a_continued_message_as_a_whole(llm):
 @pytest.mark.full
 def test_json_is_continued_with_a_tokenizer_that_puts_a_space_first():
     path = llama_cpp.source() / "models/ggml-vocab-llama-spm.gguf"
-    vocabulary = open_vocabulary(Location("", path.parent, path))
+    vocabulary = open_tokenizer(Location("", path.parent, path))
     constraint = Grammars(vocabulary, vocabulary.size).constraint({"const": {"a b": "c"}})
     constraint.resume('{"a b": "c"')
     assert constraint.advance(vocabulary.token_id("}"))

@@ -9,11 +9,12 @@ import pytest
 
 import adjudge
 from adjudge.backends import open_executors
-from adjudge.checkpoint.sources.source import Location
-from adjudge.engine.generating.generator import Generator
+from adjudge.checkpoint.location import Location
+from adjudge.engine.engine import Engine
 from adjudge.engine.job import Job
-from adjudge.models.decoders import open_decoder
-from adjudge.plan.batch import Row
+from adjudge.engine.paged import PagedBatcher
+from adjudge.models.decoder import open_decoder
+from adjudge.plan.batch import TokenSequence
 
 DRAWN = {"max_tokens": 24, "seed": 7, "logprobs": 2, "repetition_penalty": 1.2, "ignore_eos": True}
 
@@ -49,11 +50,11 @@ def test_cached_equals_recomputed(llm, forgetful):
 def test_chunked_and_forked_equal_whole_and_alone(folder, head):
     def score(jobs, chunk_tokens):
         [executor] = open_executors(open_decoder(Location("", folder)).plan(256, head), "cpu", "auto", 1, 1)
-        with closing(Generator(executor, reuse=False, chunk_tokens=chunk_tokens)) as generator:
-            generator.submit(jobs)
-            return np.concatenate([outputs[0] for job in jobs for outputs in job.result()]), generator.activity.tokens
+        with closing(Engine(PagedBatcher(executor, reuse=False, chunk_tokens=chunk_tokens))) as engine:
+            engine.submit(jobs)
+            return np.concatenate([outputs[0] for job in jobs for outputs in job.result()]), engine.activity.tokens
 
-    rows = [Row([105, 119], ids=ids(100) + ids(20, seed)) for seed in range(1, 6)]
+    rows = [TokenSequence([105, 119], ids=ids(100) + ids(20, seed)) for seed in range(1, 6)]
     whole, tokens = score([Job([row]) for row in rows], 1024)
     assert whole.shape == (10, 1056 if head else 64) and tokens == 600
     for chunk_tokens in 1, 37, 1024:

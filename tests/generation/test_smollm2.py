@@ -30,7 +30,7 @@ def test_a_chat_has_the_logits_and_the_64_greedy_tokens_of_transformers(smollm2,
     torch.set_num_threads(1)  # so that a gap which comes and goes can only be ours
     messages = [{"role": "user", "content": "Write a long story about a café in Zürich."}]
     reply = smollm2.chat(messages, temperature=0, max_tokens=64)
-    folder = smollm2._loaded.writer.vocabulary.path.parent
+    folder = smollm2._loaded.generator.tokenizer.path.parent
     tokenizer = AutoTokenizer.from_pretrained(folder)
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     with torch.no_grad():

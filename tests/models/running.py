@@ -7,8 +7,8 @@ import numpy as np
 
 from adjudge.backends import open_executors
 from adjudge.backends.reference import ReferenceExecutor
-from adjudge.checkpoint.sources.source import Location
-from adjudge.models.decoders import open_decoder
+from adjudge.checkpoint.location import Location
+from adjudge.models.decoder import open_decoder
 from adjudge.plan.cache import CacheSize, Chunk, pack_chunks, pages_for
 
 IDS = np.random.default_rng(0).integers(0, 1024, 45).tolist()  # past Mistral's window, and into a third page

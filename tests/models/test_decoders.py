@@ -9,11 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 
-from adjudge.checkpoint.sources.source import Location
+from adjudge.checkpoint.location import Location
 from adjudge.errors import CheckpointError
-from adjudge.models.decoders import check_decoder_config, is_decoder
+from adjudge.models.architectures import ARCHITECTURES as CONFIGS
+from adjudge.models.decoder import check_decoder_config, is_decoder
 from adjudge.models.decoders.gguf_names import ROPE_SETTINGS, SETTINGS, gguf_name
-from adjudge.models.decoders.reading import ARCHITECTURES as CONFIGS
 from adjudge.models.decoders.rope import Rope
 from adjudge.plan.ops import CachedAttention, Linear, RowKind
 from tests.models.running import IDS, logits, opened, stepper

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 from adjudge.checkpoint.sources.source import locate
 from adjudge.checkpoint.weights.gguf import read_gguf
-from adjudge.engine.loading import check_any_config
+from adjudge.loading.families import catalog
 from tests.models.oracles import causal_lm, upstream_logits
 from tests.models.running import IDS, logits, opened, stepper
 from tests.support import llama_cpp
@@ -212,7 +212,7 @@ def test_smollm2():
     import torch
     from transformers import AutoTokenizer
 
-    folder = locate("HuggingFaceTB/SmolLM2-135M-Instruct", None, check_any_config).folder
+    folder = locate("HuggingFaceTB/SmolLM2-135M-Instruct", None, catalog()).folder
     messages = [{"role": "user", "content": "Explain, step by step, why the sky is blue."}]
     prompt = list(
         AutoTokenizer.from_pretrained(folder).apply_chat_template(messages, add_generation_prompt=True)["input_ids"]

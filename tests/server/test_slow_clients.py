@@ -8,10 +8,10 @@ from contextlib import ExitStack, suppress
 
 import pytest
 
-from adjudge.engine.settings import Settings
 from adjudge.errors import AdjudgeError
 from adjudge.server.config import Config
 from adjudge.server.run import run
+from adjudge.settings import Settings
 from tests.server.bodies import assert_refused
 from tests.server.process import HOST, Server, http_request, read_response, wait_until
 

@@ -58,7 +58,7 @@ class Fingerprints:
         ids, positions, outputs = batch.inputs["ids"].tolist(), batch.inputs["positions"].tolist(), []
         spans, selected = batch.spans(RowKind.TOKENS), set(batch.selected.tolist())
         self.batches.append([span.stop - span.start for span in spans])
-        tables, slots = batch.pages.tolist(), batch.slots.tolist()
+        tables, slots = batch.block_tables.tolist(), batch.slots.tolist()
         assert not self._recurrent or len(set(slots)) == len(slots)
         for table, slot, span in zip(tables, slots, spans, strict=True):
             self.slots[slot] = (self.slots[slot] if positions[span.start] and self._recurrent else []) + ids[span]

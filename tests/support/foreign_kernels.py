@@ -76,7 +76,7 @@ _COUNTS = {
 
 def _sizes(executor, batch, targets):
     arrays = [tensor.data for op in executor.plan.ops for tensor in op.tensors] + executor._lowered._held
-    arrays += [*batch.inputs.values(), *batch.offsets.values(), batch.selected, batch.pages, batch.slots]
+    arrays += [*batch.inputs.values(), *batch.offsets.values(), batch.selected, batch.block_tables, batch.slots]
     arrays += [getattr(executor, name, None) for name in ("_pages", "_slots")]
     spans = [(each.ctypes.data, _span(each)) for each in arrays if each is not None]
     outputs = zip(targets, executor.plan.outputs, strict=True)

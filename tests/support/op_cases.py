@@ -13,7 +13,7 @@ from adjudge.backends.reference import FUNCTIONS, ReferenceExecutor
 from adjudge.checkpoint.weights.formats import PLAIN_FORMATS
 from adjudge.checkpoint.weights.tensor import STORAGE, Tensor
 from adjudge.models.blocks import rope_table
-from adjudge.plan.batch import Row, pack
+from adjudge.plan.batch import TokenSequence, pack
 from adjudge.plan.ops import GROUPS, POSITIONS
 from adjudge.plan.trace import Trace
 
@@ -48,7 +48,7 @@ class Case:
                 groups = np.where((np.arange(length) >= 3) & (np.arange(length) < 30), (np.arange(length) + 6) // 9, 0)
                 shifts = np.where(groups, 9 * (groups - 1), 18 * (np.arange(length) >= 30))
                 inputs |= {GROUPS: groups, POSITIONS: np.arange(length) - shifts}
-            rows.append(Row(sorted({0, *self.rng.integers(length, size=3).tolist()}), **inputs))
+            rows.append(TokenSequence(sorted({0, *self.rng.integers(length, size=3).tolist()}), **inputs))
         return rows
 
 

@@ -10,7 +10,7 @@ import sys
 import time
 from pathlib import Path
 
-from adjudge.engine.generating import generation
+from adjudge.tasks.generate import generation
 
 COMMAND = (sys.executable, "-m", "tests.support.reciting")
 FAIL = "fail!"  # in a prompt, fails the fourth token
@@ -23,7 +23,7 @@ def say(text):
 
 
 def extend(self, logits):
-    vocabulary, step = self._vocabulary, len(self.steps)
+    vocabulary, step = self._tokenizer, len(self.generated)
     prompt = b"".join(map(vocabulary.token_bytes, self.prompt)).decode(errors="replace")
     if step == 3 and FAIL in prompt:
         raise RuntimeError("the device at /secret/path fell over")

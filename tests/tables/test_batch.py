@@ -15,7 +15,7 @@ import pytest
 
 import adjudge
 from adjudge.cli import tables
-from adjudge.engine.deciding.decider import Decider
+from adjudge.tasks.decide.decider import Decider
 from tests.support.commands import COMMAND
 from tests.support.decoders import random_decider, random_decoder
 from tests.tables.helpers import (

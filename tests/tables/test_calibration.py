@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 import adjudge
+from adjudge.checkpoint.location import Location
 from adjudge.checkpoint.sources import identity
-from adjudge.checkpoint.sources.source import Location
-from adjudge.engine.deciding.decider import Decider
+from adjudge.families.family import Family
 from tests.decisions.helpers import ask
 from tests.server.process import Server
 from tests.support import commands
@@ -172,7 +172,7 @@ def test_a_model_that_guesses_gets_no_threshold(run):
 @pytest.mark.parametrize(("sample", "settings"), [(SAMPLE, {}), (SAMPLE, {"max_len": 99}), (SAMPLE_2, {})])
 def test_each_version_still_fits_its_questions(smallest, oracle, monkeypatch, sample, settings):
     stored, questions = (json.loads(path.read_text()) for path in (sample, EXAMPLES / "questions.json"))
-    monkeypatch.setattr(Decider, "digest", stored["model_digest"])
+    monkeypatch.setattr(Family, "digest", stored["model_digest"])
     with adjudge.load(smallest, device="cpu", decimals=17, calibration=sample, **settings) as model:
         yes, before = (each.decide("Late", questions).answers["refund"].noul for each in (model, oracle))
     assert yes / (1 - yes) == pytest.approx(

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from adjudge.decisions.families.family import Reading
+from adjudge.families.family import Reading
 from adjudge.tables.evaluation import share
 from adjudge.tables.fitting import fit_rule, fit_temperature, least_rows, try_cuts, upper_bound
 

@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 
-from adjudge.engine.deciding.decider import Decider
 from adjudge.errors import DeviceError
+from adjudge.families.family import Family
+from adjudge.tasks.decide.decider import Decider
 from tests.server.process import wait_until
 from tests.support.commands import COMMAND
 from tests.tables.helpers import QUESTIONS, TICKETS, example_texts, read_rows, smallest_laya, write
@@ -108,7 +109,7 @@ def test_two_runs_cannot_share_an_output(run):
 
 
 def test_version_1_resumes_and_a_newer_one_is_refused(run, monkeypatch):
-    monkeypatch.setattr(Decider, "digest", json.loads(SAMPLE.read_text().splitlines()[0])["model"])
+    monkeypatch.setattr(Family, "digest", json.loads(SAMPLE.read_text().splitlines()[0])["model"])
     write("in.csv", TICKETS)
     write(STATE, SAMPLE.read_text().replace('"version":1', '"version":2'))
     assert "version 2, and this adjudge reads up to 1" in run("batch", "in.csv", "--resume", status=1).stderr
@@ -122,7 +123,7 @@ def test_version_1_resumes_and_a_newer_one_is_refused(run, monkeypatch):
 
 def test_a_version_1_state_gives_no_answers_to_rows_that_are_now_read_otherwise(run, monkeypatch):
     header, *rows = SAMPLE.read_text().splitlines(keepends=True)
-    monkeypatch.setattr(Decider, "digest", json.loads(header)["model"])
+    monkeypatch.setattr(Family, "digest", json.loads(header)["model"])
 
     def resume(content):
         digest = hashlib.sha256(write("in.csv", content).read_bytes()).hexdigest()

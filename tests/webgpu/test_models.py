@@ -8,9 +8,9 @@ import pytest
 import adjudge
 from adjudge.backends import open_executors
 from adjudge.backends.self_check import check_against_cpu
-from adjudge.decisions.families.catalog import open_family
-from adjudge.engine.measuring.modes import agreement
-from adjudge.plan.batch import Row, pack
+from adjudge.loading.families import open_encoder
+from adjudge.measuring.modes import agreement
+from adjudge.plan.batch import TokenSequence, pack
 from tests.models.test_classifiers import write_by_transformers
 from tests.support import commands, recorded
 from tests.support.checkpoints import random_laya
@@ -37,7 +37,10 @@ def assert_like_the_cpu(executor, rows):
 def random_rows(plan, *lengths):
     rng = np.random.default_rng(0)
     bounds = {name: limit for name, limit in plan.inputs.items() if name != "positions"}
-    return [Row([0, n // 2, n - 1], **{name: rng.integers(bounds[name], size=n) for name in bounds}) for n in lengths]
+    return [
+        TokenSequence([0, n // 2, n - 1], **{name: rng.integers(bounds[name], size=n) for name in bounds})
+        for n in lengths
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +76,7 @@ def test_laya_cpps_command_line_runs_the_nearest_mode_and_says_so(adapter, tiny)
 
 @pytest.mark.parametrize("encoder", [NARROW, pytest.param({}, marks=pytest.mark.verify)], ids=["narrow", "tiny"])
 def test_a_row_of_8192_tokens(open_shared, tmp_path, encoder):
-    plan = open_family(random_laya(tmp_path, encoder=encoder, agent={"head_layers": 1})).plan
+    plan = open_encoder(random_laya(tmp_path, encoder=encoder, agent={"head_layers": 1})).plan
     assert_like_the_cpu(open_shared(plan), random_rows(plan, 5, 8192))
 
 
@@ -82,7 +85,7 @@ def test_the_parallel_layout(open_shared, tmp_path, monkeypatch):
     body = recorded.requests("tickets-250")[0]
     with adjudge.load(folder, device="cpu", **EXACT) as model:
         expected = model.decide(body["state"], body["questions"]).to_dict()
-    monkeypatch.setattr("adjudge.engine.deciding.decider.open_plan", lambda plan, *_: [open_shared(plan)])
+    monkeypatch.setattr("adjudge.loading.loader.open_plan", lambda plan, *_: [open_shared(plan)])
     with adjudge.load(folder, **EXACT) as model:
         recorded.assert_same_answer(model.decide(body["state"], body["questions"]).to_dict(), expected, 1e-5)
 
@@ -90,13 +93,13 @@ def test_the_parallel_layout(open_shared, tmp_path, monkeypatch):
 @pytest.mark.verify
 @pytest.mark.parametrize("recipe", [{"model_type": "bart"}, {"model_type": "modernbert", "classifier_pooling": "mean"}])
 def test_classifiers(open_shared, tmp_path, recipe):
-    plan = open_family(write_by_transformers(tmp_path, **recipe)).plan
+    plan = open_encoder(write_by_transformers(tmp_path, **recipe)).plan
     assert_like_the_cpu(open_shared(plan), random_rows(plan, 3, 150, 40))
 
 
 @pytest.mark.verify
 def test_fp16_passes_the_self_check_and_stays_near_fp32(adapter, open_shared, tiny, tiny_on_adapter):
-    check_against_cpu([open_shared(open_family(tiny).plan, "fp16")], None)
+    check_against_cpu([open_shared(open_encoder(tiny).plan, "fp16")], None)
     bodies = recorded.requests("tickets-250")[:10]
     with adjudge.load(tiny, device=adapter.flag, precision="fp16", **EXACT) as model:
         alike = agreement(list(model.decide_many(bodies)), list(tiny_on_adapter.decide_many(bodies)))

@@ -11,7 +11,7 @@ from adjudge.backends.webgpu import tuning
 from adjudge.checkpoint.weights.tensor import Tensor
 from adjudge.errors import DeviceError
 from adjudge.models.blocks import rope_table
-from adjudge.plan.batch import Row, pack, unpack
+from adjudge.plan.batch import TokenSequence, pack, unpack
 from adjudge.plan.trace import Trace
 from tests.cuda.plans import TOLERANCES, encoder_layer
 from tests.support import op_cases
@@ -71,7 +71,7 @@ def test_a_row_of_nans_does_not_reach_its_neighbours(open_shared):
     case = op_cases.Case("nans")
     (table := case.tensor(3, 18)).data[2] = np.nan
     plan = case.trace.plan(case.trace.attention(*case.trace.embed(table, "ids").split(3), 1))
-    rows = [Row([0], ids=ids) for ids in ([0, 1, 0], [2, 0], [1, 1])]
+    rows = [TokenSequence([0], ids=ids) for ids in ([0, 1, 0], [2, 0], [1, 1])]
     assert [np.isnan(matrix).mean() for (matrix,) in run(open_shared(plan), rows)] == [0, 1, 0]
 
 
@@ -80,7 +80,9 @@ def test_a_table_of_the_multilingual_size_is_read_across_its_pieces(open_shared)
     ids = [255_999, 0, piece - 1, piece, 2 * piece, 2 * piece - 1, 100_000]
     table[ids] = np.random.default_rng(0).standard_normal((len(ids), 768))
     plan = (trace := Trace()).plan(trace.embed(Tensor("large", "F16", table), "ids"))
-    np.testing.assert_array_equal(run(open_shared(plan), [Row([0], ids=ids)])[0][0], table[ids].astype(np.float32))
+    np.testing.assert_array_equal(
+        run(open_shared(plan), [TokenSequence([0], ids=ids)])[0][0], table[ids].astype(np.float32)
+    )
 
 
 @pytest.mark.parametrize("limit", [{"binding_bytes": 100 * 4 * 192}, {"grid_size": 25}])

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from adjudge.backends.webgpu import tuning
 from adjudge.backends.webgpu.adapters import Adapter
 from adjudge.backends.webgpu.staging import AttentionTiles
-from adjudge.plan.batch import Row, pack
+from adjudge.plan.batch import TokenSequence, pack
 from adjudge.plan.ops import POSITIONS, Plan, RowKind
 
 PLAN = Plan((), (), {POSITIONS: 2**24})
@@ -21,7 +21,7 @@ PLAN = Plan((), (), {POSITIONS: 2**24})
     causal=st.booleans(),
 )
 def test_a_tile_reads_from_the_first_key_in_its_reach_to_the_last(sequences, kind, window, causal):
-    batch = pack(PLAN, [Row(range(0, len(each), 2), positions=each) for each in sequences])
+    batch = pack(PLAN, [TokenSequence(range(0, len(each), 2), positions=each) for each in sequences])
     positions, mask = batch.inputs[POSITIONS].tolist(), AttentionTiles(kind, 4, window, causal)
     tokens = range(len(positions)) if kind is RowKind.TOKENS else batch.selected
     reach, expected = np.inf if window is None else window, []

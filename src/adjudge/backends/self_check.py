@@ -9,7 +9,7 @@ from adjudge.backends.cpu import open_cpu
 from adjudge.backends.executor import Executor, has_cache
 from adjudge.checkpoint.weights.tensor import Floats
 from adjudge.errors import DeviceError
-from adjudge.plan.batch import Batch, Row, pack
+from adjudge.plan.batch import Batch, TokenSequence, pack
 from adjudge.plan.cache import CacheSize, Chunk, pack_chunks, pages_for, slot_floats
 from adjudge.plan.ops import IDS, POSITIONS, Plan
 
@@ -67,7 +67,7 @@ def _rows(plan: Plan) -> Batch:
     for length in _LENGTHS:
         inputs = {name: rng.integers(limit, size=length, dtype=np.int32) for name, limit in plan.inputs.items()}
         inputs[POSITIONS] = np.arange(length, dtype=np.int32) % plan.inputs[POSITIONS]
-        rows.append(Row(range(0, length, 5), **inputs))
+        rows.append(TokenSequence(range(0, length, 5), **inputs))
     return pack(plan, rows)
 
 

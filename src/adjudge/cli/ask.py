@@ -31,8 +31,7 @@ def ask(
     definition = {"type": kind, "instructions": question, "criteria": options or levels or None}
     request = parse_request({"state": state, "questions": {_ID: definition}})
     with closing(flags.open()) as decider:
-        decider.submit(decision := decider.prepare(request))
-        result = decider.finish(decision)
+        [result] = decider.run(request)
     (print_json if json else _show)(result)
 
 

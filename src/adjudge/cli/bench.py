@@ -13,10 +13,10 @@ from adjudge.backends.webgpu.adapters import APIS
 from adjudge.cli.documents import read_documents
 from adjudge.cli.options import Json, ModelFlags, option, with_model_flags
 from adjudge.cli.output import print_json, print_table
-from adjudge.engine.measuring.modes import Mode, compare_modes
-from adjudge.engine.measuring.samples import sample_requests
-from adjudge.engine.measuring.speed import measure, measure_generation
+from adjudge.decisions.samples import sample_requests
 from adjudge.errors import RequestError, SettingError
+from adjudge.measuring.modes import Mode, compare_modes
+from adjudge.measuring.speed import measure, measure_generation
 
 _UNROUNDED = 12
 
@@ -44,11 +44,12 @@ def bench(
             logging.getLogger("adjudge").warning("%s: %s", file, warning)
     # Rounds repeat their input, which a prefix cache would not compute again.
     with closing(replace(flags, prefix_cache=False).load()) as model:
-        writer, executor = model.writer if file is None else None, model.executor
-        rates = measure_generation(writer, seconds) if writer else []
-        speeds = [] if writer else measure(model.decider, requests, seconds)
+        generator, executor = model.generator if file is None else None, model.decider.executor
+        precision = model.decider.precision
+        rates = measure_generation(generator, seconds) if generator else []
+        speeds = [] if generator else measure(model.decider, requests, seconds)
     compared = []
-    if modes and not writer and flags.precision != "fp32":
+    if modes and not generator and flags.precision != "fp32":
         device = executor.backend if flags.device == "auto" else flags.device
         # A calibration belongs to one precision.
         alike = replace(flags, device=device, decimals=_UNROUNDED, prefix_cache=False, calibration=None)
@@ -56,10 +57,10 @@ def bench(
         wanted = others if flags.precision == "auto" else [flags.precision]
         compared = compare_modes(lambda mode: replace(alike, precision=mode).load(), wanted, requests, seconds)
     if json:
-        where = {"device": executor.device, "precision": executor.precision}
+        where = {"device": executor.device, "precision": precision}
         print_json({"model": model.name, **where, "cases": rates or speeds, "modes": compared})
         return
-    print_table([[f"{model.name} on {executor.device}, {executor.precision}"]])
+    print_table([[f"{model.name} on {executor.device}, {precision}"]])
     if rates:
         print_table([(rate.case, f"{rate.tokens_per_second:,.1f}") for rate in rates], ["Each call", "Tokens/s"], [1])
         return

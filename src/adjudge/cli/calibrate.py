@@ -12,8 +12,8 @@ from adjudge.cli import tables
 from adjudge.cli.options import ModelFlags, option, with_model_flags
 from adjudge.cli.output import print_table
 from adjudge.decisions.calibration import FittedRule
-from adjudge.engine.deciding.routing import AUTO
 from adjudge.errors import SettingError
+from adjudge.tasks.decide.routing import AUTO
 
 _LEAST_ERROR = 1e-6
 

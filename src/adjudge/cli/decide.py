@@ -14,14 +14,14 @@ from adjudge.cli.documents import Document, read_documents
 from adjudge.cli.options import ModelFlags, agreed, one_model, option, switch, with_model_flags
 from adjudge.cli.output import print_json
 from adjudge.cli.serve import serve
-from adjudge.engine.deciding.decider import Decision
-from adjudge.engine.deciding.routing import Model
 from adjudge.errors import AdjudgeError, RequestError, SettingError
+from adjudge.tasks.decide.decider import Decider, Decision
+from adjudge.tasks.streaming import Streamer, detached
 
 _READ_AHEAD = 256  # documents: enough short ones to fill a GPU's batches
 _MOST_WARNINGS = 1000  # that are remembered, so that one is not repeated for each line
 
-Started = tuple[float, list[Decision] | AdjudgeError]  # when a document was read, and what became of it
+_Read = tuple[float, AdjudgeError | None]  # when a document was read, and why it was refused
 
 
 @with_model_flags
@@ -58,14 +58,16 @@ def decide(
 
 def _answer(flags: ModelFlags, documents: Iterator[Document]) -> None:
     total = failed = 0
+    warned: set[str] = set()
     with closing(flags.open()) as decider:
-        last_reply = 0.0
-        for read_at, started in _start_ahead(decider, documents):
+        reader, last_reply = _Reader(documents), 0.0
+        entries = (_prepare(decider, document, read_at, warned) for read_at, document in reader)
+        for (read_at, refusal), decisions in Streamer[_Read, Decision](decider).stream(entries, reader.would_block):
             total += 1
             try:
-                if isinstance(started, AdjudgeError):
-                    raise started
-                results = [decider.finish(decision) for decision in started]
+                if refusal:
+                    raise refusal
+                results = [decider.finish(decision) for decision in decisions]
             except AdjudgeError as error:
                 failed += 1
                 print_json({"error": str(error)})
@@ -78,30 +80,36 @@ def _answer(flags: ModelFlags, documents: Iterator[Document]) -> None:
         raise RequestError(f'{failed:,} of {total:,} inputs failed; each has an "error" line in the output')
 
 
-def _start_ahead(decider: Model, documents: Iterator[Document]) -> Iterator[Started]:
-    """Read in another thread, so that lines which are already there share batches and a lone line waits for nothing."""
-    ahead: Queue[Started | Exception | None] = Queue(_READ_AHEAD)
+class _Reader:
+    """Reads in another thread, so that lines which are already there share batches and a lone line waits for none."""
 
-    warned: set[str] = set()
+    def __init__(self, documents: Iterator[Document]) -> None:
+        self._queue: Queue[tuple[float, Document] | Exception | None] = Queue(_READ_AHEAD)
+        threading.Thread(target=self._read, args=(documents,), name="adjudge-reader", daemon=True).start()
 
-    def read() -> None:
+    def __iter__(self) -> Iterator[tuple[float, Document]]:
+        """Yield each document with the time at which it was read."""
+        for item in iter(self._queue.get, None):
+            if isinstance(item, Exception):
+                raise item
+            yield item
+
+    def would_block(self) -> bool:
+        return self._queue.empty()
+
+    def _read(self, documents: Iterator[Document]) -> None:
         try:
             for document in documents:
-                ahead.put((time.perf_counter(), _start(decider, document, warned)))
-            ahead.put(None)
+                self._queue.put((time.perf_counter(), document))
+            self._queue.put(None)
         except Exception as error:
-            ahead.put(error)
-
-    threading.Thread(target=read, name="adjudge-reader", daemon=True).start()
-    while (item := ahead.get()) is not None:
-        if isinstance(item, Exception):
-            raise item
-        yield item
+            self._queue.put(error)
 
 
-def _start(decider: Model, document: Document, warned: set[str]) -> list[Decision] | AdjudgeError:
+def _prepare(decider: Decider, document: Document, read_at: float, warned: set[str]) -> tuple[_Read, list[Decision]]:
+    """Prepare all of a document's requests, or none if one is refused. Warnings are logged once."""
+    decisions = []
     try:
-        decisions = []
         for place, request in document.requests():
             for warning in request.warnings:
                 if warning not in warned:
@@ -112,7 +120,6 @@ def _start(decider: Model, document: Document, warned: set[str]) -> list[Decisio
                 decisions.append(decider.prepare(request))
             except AdjudgeError as error:
                 raise RequestError(f"{place}: {error}") from None
-        decider.submit(*decisions)
     except AdjudgeError as error:
-        return error
-    return decisions
+        return (read_at, detached(error)), []
+    return (read_at, None), decisions

@@ -80,10 +80,10 @@ def generate(
     else:
         with closing(flags.load()) as loaded:
             sampling = replace(sampling, max_tokens=_MAX_TOKENS) if max_tokens is None else sampling
-            writer = loaded.writing()
-            if system is None and (writer.is_chat_model or interactive):
+            generator = loaded.require_generator()
+            if system is None and (generator.is_chat_model or interactive):
                 system = _SYSTEM
-            session = Session(writer, sampling, None if no_chat_template else system, not no_thinking)
+            session = Session(generator, sampling, None if no_chat_template else system, not no_thinking)
             if prompt is not None or not interactive:
                 session.answer("Hello" if prompt is None else prompt)
             if interactive:

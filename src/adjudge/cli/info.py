@@ -9,19 +9,16 @@ from adjudge.backends.cpu.machine import chosen_isa, default_threads, processor_
 from adjudge.backends.cuda.driver import list_gpus
 from adjudge.backends.cuda.modes import modes_of
 from adjudge.backends.webgpu.adapters import list_adapters
-from adjudge.checkpoint.sources.source import Location, locate
-from adjudge.checkpoint.text.vocabulary import open_vocabulary
+from adjudge.checkpoint.sources.source import locate
 from adjudge.cli.options import Json, ModelArgument, ModelOption, Variant, one_model
 from adjudge.cli.output import print_json, print_table
-from adjudge.decisions.families.catalog import open_family
-from adjudge.decisions.families.causal_catalog import open_trained_family
-from adjudge.decisions.families.chat_model import ChatModel
-from adjudge.engine.generating.writer import DEFAULT_CONTEXT
-from adjudge.engine.loading import check_any_config
 from adjudge.errors import DeviceError
-from adjudge.models.decoders import is_decoder, open_decoder
+from adjudge.families.causal import CausalFamily
+from adjudge.families.family import EncoderFamily
+from adjudge.loading.families import catalog, open_family
 from adjudge.plan.cache import PAGE_TOKENS, page_values, slot_floats
 from adjudge.plan.ops import Plan
+from adjudge.settings import DEFAULT_CONTEXT
 from adjudge.version import __version__
 
 
@@ -72,10 +69,11 @@ def _describe_adapters() -> dict[str, Any]:
 
 
 def _describe_model(source: str | None, variant: str | None) -> dict[str, Any]:
-    location = locate(source, variant, check_any_config)
-    if is_decoder(location):
-        return _describe_decoder(location)
-    family = open_family(location.folder)
+    location = locate(source, variant, catalog())
+    family = open_family(location)
+    if isinstance(family, CausalFamily):
+        return _describe_decoder(family)
+    assert isinstance(family, EncoderFamily)
     return {
         "name": location.name,
         "folder": str(location.folder),
@@ -88,10 +86,8 @@ def _describe_model(source: str | None, variant: str | None) -> dict[str, Any]:
     }
 
 
-def _describe_decoder(location: Location) -> dict[str, Any]:
-    trained = open_trained_family(location)
-    family = trained or ChatModel(open_decoder(location), open_vocabulary(location), literal_text=False)
-    decoder, vocabulary, plan = family.decoder, family.vocabulary, family.decoder.plan(1, head=not trained)
+def _describe_decoder(family: CausalFamily) -> dict[str, Any]:
+    location, decoder, tokenizer, plan = family.location, family.decoder, family.tokenizer, family.trace(1)
     return {
         "name": location.name,
         "folder": str(location.folder),
@@ -104,11 +100,11 @@ def _describe_decoder(location: Location) -> dict[str, Any]:
         "layers": decoder.layers,
         "hidden_size": decoder.hidden_size,
         "vocabulary": decoder.vocabulary_size,
-        "context": min(decoder.max_positions, family.row_tokens or DEFAULT_CONTEXT),
+        "context": min(decoder.max_positions, family.usual_max_len or DEFAULT_CONTEXT),
         "max_positions": decoder.max_positions,
         "cache_values_per_token": page_values(plan) // PAGE_TOKENS,
         "recurrent_values": slot_floats(plan) or None,
-        "chat_template": "ChatML (the model has none)" if vocabulary.template.is_fallback else "its own",
+        "chat_template": "ChatML (the model has none)" if tokenizer.template.is_fallback else "its own",
     }
 
 

@@ -11,11 +11,11 @@ import typer
 
 from adjudge.backends import PRECISIONS
 from adjudge.checkpoint.sources.source import DEFAULT_MODEL, VARIANTS
-from adjudge.engine.deciding.routing import AUTO, Model
-from adjudge.engine.generating.writer import DEFAULT_CONTEXT
-from adjudge.engine.loading import Loaded, Loader
-from adjudge.engine.settings import Settings
 from adjudge.errors import SettingError
+from adjudge.loading.loader import LoadedModel, load_model
+from adjudge.settings import DEFAULT_CONTEXT, Settings
+from adjudge.tasks.decide.decider import Decider
+from adjudge.tasks.decide.routing import AUTO
 
 
 def option(metavar: str, text: str, *names: str) -> Any:
@@ -87,10 +87,10 @@ class ModelFlags:
         shared = {field.name for field in fields(self)} & {field.name for field in fields(Settings)}
         return Settings(**{name: getattr(self, name) for name in shared})
 
-    def load(self) -> Loaded:
-        return Loader(self.settings()).load(one_model(self.source, self.model), self.variant)
+    def load(self) -> LoadedModel:
+        return load_model(one_model(self.source, self.model), self.variant, self.settings())
 
-    def open(self) -> Model:
+    def open(self) -> Decider:
         return self.load().decider
 
 

@@ -9,7 +9,7 @@ import typer
 from adjudge.checkpoint.sources.source import DEFAULT_MODEL, VARIANTS
 from adjudge.cli.cluster import Address, Replicas, chosen_cluster
 from adjudge.cli.options import ModelFlags, option, switch
-from adjudge.engine.queue import Policy, Scheduling
+from adjudge.engine.batcher import QueueOrder, Scheduling
 from adjudge.errors import SettingError
 from adjudge.server.config import Config, Limits
 
@@ -37,7 +37,7 @@ def serve(
     cors_origin: Annotated[list[str] | None, option("URL", "Let its pages call the server. Repeatable.")] = None,
     no_access_log: Annotated[bool, switch("--no-access-log", "Do not log each request.")] = False,
     metrics_prefix: Annotated[str, option("NAME", "`verdict` keeps Verdict's dashboards.")] = Config.metrics_prefix,
-    policy: Annotated[Policy, typer.Option(help="Order of arrival, or lower `priority` first.")] = "fcfs",
+    policy: Annotated[QueueOrder, typer.Option(help="Order of arrival, or lower `priority` first.")] = "fcfs",
     data_parallel: Annotated[int, option("N", "Replicas, which split the threads or the GPUs.")] = 1,
     max_batch_size: Annotated[int, option("N", "Requests in one batch.")] = 32,
     batch_window_ms: Annotated[float, option("MS", "How long a batch may fill while a GPU runs another.")] = 5,

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from adjudge.cli.options import SOURCES, ModelFlags, option
-from adjudge.engine.deciding.routing import Model
 from adjudge.errors import AdjudgeError, SettingError
+from adjudge.tasks.decide.decider import Decider
 
 if TYPE_CHECKING:
     from adjudge.tables.inputs import Inputs
@@ -50,7 +50,7 @@ def model_source(source: list[str]) -> str | None:
 
 
 @contextmanager
-def unrounded_model(flags: ModelFlags, source: list[str]) -> Iterator[Model]:
+def unrounded_model(flags: ModelFlags, source: list[str]) -> Iterator[Decider]:
     from adjudge.tables.stream import UNROUNDED
 
     with closing(replace(flags, source=model_source(source), decimals=UNROUNDED).open()) as model:

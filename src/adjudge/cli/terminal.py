@@ -8,11 +8,11 @@ from contextlib import closing, suppress
 from typing import Any
 
 from adjudge.cli.output import visible
-from adjudge.engine.generating.generation import Generation, stream
-from adjudge.engine.generating.writer import Writer
 from adjudge.errors import RequestError, TokenBudgetError
 from adjudge.generation.conversation import parse_conversation
 from adjudge.generation.sampling import Sampling
+from adjudge.tasks.generate.generation import Generation, stream
+from adjudge.tasks.generate.generator import TextGenerator
 
 _EXITS = ("/exit", "/quit", "exit", "quit")
 
@@ -20,9 +20,14 @@ _log = logging.getLogger("adjudge")
 
 
 class Session:
-    def __init__(self, writer: Writer, sampling: Sampling, system: str | None, shows_thoughts: bool) -> None:
+    def __init__(self, generator: TextGenerator, sampling: Sampling, system: str | None, shows_thoughts: bool) -> None:
         """Without a `system` prompt, not even an empty one, there is no chat template either."""
-        self._writer, self._sampling, self._system, self._shows_thoughts = writer, sampling, system, shows_thoughts
+        self._generator, self._sampling, self._system, self._shows_thoughts = (
+            generator,
+            sampling,
+            system,
+            shows_thoughts,
+        )
         self._turns: list[tuple[str, str]] = []  # questions and answers
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")
@@ -33,7 +38,7 @@ class Session:
         if at_terminal:
             with suppress(ImportError):
                 import readline  # noqa: F401 - gives `input` line editing
-            print(f"{self._writer.name}: /clear forgets the chat, /exit or Ctrl-D ends it", file=sys.stderr)
+            print(f"{self._generator.name}: /clear forgets the chat, /exit or Ctrl-D ends it", file=sys.stderr)
         if isinstance(sys.stdin, io.TextIOWrapper):
             sys.stdin.reconfigure(errors="surrogateescape")
         failures = 0
@@ -57,7 +62,7 @@ class Session:
         generation, started = self._prepare(question), time.perf_counter()
         said, in_thought = [], False
         try:
-            with closing(stream(generation, self._writer.generator.submit)) as parts:
+            with closing(stream(generation, self._generator.engine.submit)) as parts:
                 for part in parts:
                     said.append(part.text)
                     if part.reasoning and self._shows_thoughts:
@@ -80,7 +85,7 @@ class Session:
 
     def _prepare(self, question: str) -> Generation:
         """The oldest turns make room for the reply, or for half the context if the reply may be longer."""
-        room = min(self._sampling.max_tokens or 0, self._writer.context // 2)
+        room = min(self._sampling.max_tokens or 0, self._generator.context // 2)
         for first in range(len(self._turns)):
             with suppress(TokenBudgetError):
                 if (generation := self._generation(self._turns[first:], question)).most_tokens >= room:
@@ -95,12 +100,12 @@ class Session:
     def _generation(self, turns: list[tuple[str, str]], question: str) -> Generation:
         if self._system is None:
             text = "".join(f"{asked}{answer}\n" for asked, answer in turns) + question
-            return self._writer.complete(text, self._sampling, splits_thoughts=not self._shows_thoughts)[0]
+            return self._generator.complete(text, self._sampling, splits_thoughts=not self._shows_thoughts)[0]
         messages: list[dict[str, Any]] = [{"role": "system", "content": self._system}] if self._system else []
         for asked, answer in turns:
             messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": answer}]
         conversation = parse_conversation([*messages, {"role": "user", "content": question}])
-        return self._writer.chat(conversation, self._sampling)[0]
+        return self._generator.chat(conversation, self._sampling)[0]
 
 
 def _write(text: str) -> None:

@@ -16,8 +16,8 @@ import ray.data
 from ray.exceptions import RayError
 
 from adjudge.cluster.session import Session, remote_failure, silence
-from adjudge.engine.loading import Loader
 from adjudge.errors import FileError
+from adjudge.loading.loader import load_model
 from adjudge.tables.answering import Answers, LocalAnswerer
 from adjudge.tables.cells import ABSENT, cell_text
 from adjudge.tables.columns import Cells, Columns
@@ -40,7 +40,7 @@ class _Job:
 class _Replica:
     def __init__(self, job: _Job, digest: str | None = None) -> None:
         with job.session.loading() as settings:
-            model = Loader(replace(settings, decimals=UNROUNDED), job.session.calibration).load(*job.model).decider
+            model = load_model(*job.model, replace(settings, decimals=UNROUNDED), job.session.calibration).decider
             self.answerer, self.batch_tokens = LocalAnswerer(job.columns, model), model.batch_tokens
             if digest not in (None, model.digest):
                 raise FileError(f"the files of {model.name} differ from another node's; give every node the same ones")

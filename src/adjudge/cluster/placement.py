@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from adjudge.engine.settings import Settings
 from adjudge.errors import AdjudgeError, SettingError
+from adjudge.settings import Settings
 
 Resources = Mapping[str, float]  # of a node, under Ray's names
 

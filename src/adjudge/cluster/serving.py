@@ -19,10 +19,10 @@ from adjudge.cluster import LOCAL, Cluster
 from adjudge.cluster.forwarding import Forwarding
 from adjudge.cluster.replica import Replica
 from adjudge.cluster.session import connected, remote_failure, silence
-from adjudge.engine.settings import Settings
 from adjudge.server.config import Config
 from adjudge.server.registry import Wanted
 from adjudge.server.run import bind, listen
+from adjudge.settings import Settings
 
 _POLL_SECONDS = 0.2
 _HEALTH_SECONDS = 2  # between Serve's checks of a replica, and so until a dead one is replaced. Its default is 10

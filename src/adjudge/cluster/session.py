@@ -17,8 +17,8 @@ from adjudge.backends.cpu.machine import default_threads
 from adjudge.cluster import LOCAL, Cluster
 from adjudge.cluster.placement import Placement, check_device, place
 from adjudge.decisions.calibration import Calibration, read_calibration
-from adjudge.engine.settings import Settings
 from adjudge.errors import AdjudgeError, SettingError, first_line
+from adjudge.settings import Settings
 
 _CONNECT_SECONDS = 10
 _RAISED = re.compile(r"^(?:\w+\.)*(\w+(?:Error|Exception)): (.+)", re.MULTILINE)

@@ -1,9 +1,10 @@
 """Converting a decoder, or an adapter with its base, into one GGUF. `coreml` exports an encoder."""
 
+from dataclasses import replace
 from pathlib import Path
 
-from adjudge.checkpoint.sources.source import Location, Source, find, find_base
-from adjudge.checkpoint.text.vocabulary import open_vocabulary
+from adjudge.checkpoint.location import Location
+from adjudge.checkpoint.sources.source import Source, find, find_base
 from adjudge.checkpoint.weights.adapter import Merged
 from adjudge.checkpoint.weights.gguf import SPLIT_SUFFIX
 from adjudge.checkpoint.weights.merged import write_merged
@@ -14,9 +15,10 @@ from adjudge.conversion.settings import gguf_settings
 from adjudge.conversion.tensors import gguf_tensors
 from adjudge.conversion.tokens import gguf_vocabulary
 from adjudge.conversion.writer import Progress, write_gguf
-from adjudge.decisions.families.readouts import gguf_decision
 from adjudge.errors import CheckpointError, SettingError, quote
-from adjudge.models.decoders import check_decoder_config, is_decoder, open_decoder
+from adjudge.families.causal import CausalFamily
+from adjudge.loading.families import catalog, open_family
+from adjudge.models.decoder import check_decoder_config, is_decoder
 from adjudge.writing import move_into_place
 
 TYPES = ("F16", "Q8_0", "Q4_0")
@@ -36,19 +38,21 @@ def convert(
         raise SettingError(f"--type is {quote(kind)}; use {', '.join(TYPES)}")
     kind = kind.upper()
     _require_place(output, overwrite)
-    location = find(source, None, _vet)
+    decoders = replace(catalog(), vet=_vet)
+    location = find(source, None, decoders)
     if location.file:
         raise CheckpointError(f"{location.file} is a GGUF already; convert the model's safetensors checkpoint")
-    base_folder = find_base(location, _vet, chosen=base)
+    base_folder = find_base(location, decoders, chosen=base)
     if base is not None and base_folder is None:
         raise SettingError(f"--base is for adapters, and {location.name} is a whole model; leave it out")
     _vet(base_folder or location.folder)
     weights = Merged(open_weights(base_folder or location.folder), base_folder and location.folder)
     with scratch_beside(output) as scratch:
         if base_folder:  # the source as it runs. The GGUF is made from `weights`, so that it is rounded only once
-            write_merged(scratch, location.folder, base_folder)
+            write_merged(scratch, location.folder, base_folder, location.family_files)
             location = Location(location.name, scratch)
-        converted = Location(location.name, scratch, file := scratch / "converted.gguf")
+        file = scratch / "converted.gguf"
+        converted = Location(location.name, scratch, file)
         _write(file, location, weights, kind, progress)
         comparison = compare(location, converted, kind) if check else None
         _require_place(output, overwrite)
@@ -57,9 +61,11 @@ def convert(
 
 
 def _write(file: Path, source: Location, weights: Merged, kind: str, progress: Progress) -> None:
-    config = open_decoder(source).config
+    family = open_family(source)
+    assert isinstance(family, CausalFamily)
+    config = family.decoder.config
     metadata = {"general.name": source.name.encode(errors="replace").decode()} | gguf_settings(config)
-    metadata |= gguf_decision(source) | gguf_vocabulary(open_vocabulary(source), config.vocab_size)
+    metadata |= family.gguf_metadata() | gguf_vocabulary(family.tokenizer, config.vocab_size)
     write_gguf(file, config.gguf_architecture, metadata, list(gguf_tensors(config, weights)), kind, progress)
 
 

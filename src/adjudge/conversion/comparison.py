@@ -1,20 +1,22 @@
 """Running a converted model beside its source."""
 
 import gc
+from contextlib import closing
 from dataclasses import dataclass
 
 import numpy as np
 
-from adjudge.checkpoint.sources.source import Location
+from adjudge.checkpoint.location import Location
 from adjudge.checkpoint.text.tokenizer import Ids
 from adjudge.checkpoint.weights.tensor import Floats
 from adjudge.conversion.tokens import SPLIT_PROBE
 from adjudge.decisions.request import parse_request
-from adjudge.engine.deciding.causal_decider import open_causal
 from adjudge.engine.job import Job
-from adjudge.engine.settings import Settings
 from adjudge.errors import CheckpointError, RequestError
-from adjudge.plan.batch import Row
+from adjudge.loading.families import open_family
+from adjudge.loading.loader import start_model
+from adjudge.plan.batch import TokenSequence
+from adjudge.settings import Settings
 
 _CONTEXT = 1024
 _STATE = (
@@ -62,25 +64,23 @@ def compare(source: Location, converted: Location, kind: str) -> Comparison:
 
 
 def _sample(location: Location) -> _Sample:
-    decider, writer = open_causal(
-        location, Settings(device="cpu", precision="fp32", decimals=17, cache_tokens=_CONTEXT)
-    )
-    try:
-        vocabulary = decider.family.vocabulary
-        ids = vocabulary.encode(_STATE, add_special=True)[: decider.longest_row]
-        decider.runner.submit([job := Job([Row(range(len(ids)), ids=ids)])])
+    family = open_family(location)
+    settings = Settings(device="cpu", precision="fp32", decimals=17, cache_tokens=_CONTEXT)
+    with closing(start_model(family, settings)) as model:
+        decider = model.decider
+        ids = family.tokenizer.encode(_STATE, add_special=True)[: decider.context]
+        job = Job([TokenSequence(range(len(ids)), ids=ids)])
+        decider.engine.submit([job])
         outputs = job.result()[0][0]
         try:
-            decider.submit(decision := decider.prepare(parse_request({"state": _STATE, "questions": _QUESTIONS})))
-            answers = list(decider.finish(decision).answers.values())
+            [result] = decider.run(parse_request({"state": _STATE, "questions": _QUESTIONS}))
+            answers = list(result.answers.values())
         except RequestError:
-            if writer is None:
+            if model.generator is None:
                 raise
-            answers = []  # a model whose template or context does not allow for questions still writes
-    finally:
-        decider.close()
+            answers = []  # a model whose template or context does not allow for questions still generates
     shares = [list(a.probabilities.values()) if a.probabilities else [1 - (a.noul or 0), a.noul or 0] for a in answers]
-    return _Sample(ids + vocabulary.encode(SPLIT_PROBE), outputs, shares)
+    return _Sample(ids + family.tokenizer.encode(SPLIT_PROBE), outputs, shares)
 
 
 def _differs(problem: str) -> CheckpointError:

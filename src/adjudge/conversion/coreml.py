@@ -2,17 +2,18 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from adjudge.backends.coreml import COMPILED, open_compiled, runtime
 from adjudge.backends.coreml.interface import BUCKETS, Description, check_buckets, describe
 from adjudge.backends.coreml.package import CONTENT, SUFFIX, coremltools, write_package
-from adjudge.checkpoint.sources.layout import ADAPTER_CONFIG
-from adjudge.checkpoint.sources.source import Location, Source, find
+from adjudge.checkpoint.location import ADAPTER_CONFIG, Location
+from adjudge.checkpoint.sources.source import Source, find
 from adjudge.conversion.output import require_place, scratch_beside
-from adjudge.decisions.families.catalog import check_configs, open_family
 from adjudge.errors import CheckpointError, SettingError, quote
-from adjudge.models.decoders import is_decoder
+from adjudge.loading.families import catalog, check_configs, open_encoder
+from adjudge.models.decoder import is_decoder
 from adjudge.writing import copy_access, destination
 
 
@@ -31,9 +32,9 @@ def export(
     check_buckets(buckets)
     _require_place(output, overwrite)
     coremltools()  # before a download
-    location = find(source, variant, lambda folder: _vet(Location("", folder)))
+    location = find(source, variant, replace(catalog(), vet=lambda folder: _vet(Location("", folder))))
     _vet(location)
-    plan = open_family(location.folder).plan
+    plan = open_encoder(location.folder).plan
     description = describe(plan, location, "fp16" if precision == "fp16" else "fp32", buckets)
     with scratch_beside(output) as scratch:
         write_package(package := scratch / f"model{SUFFIX}", plan, description)

@@ -1,1 +1,1 @@
-"""From validated questions to token rows, and from a model's outputs to answers."""
+"""The forms of a decision: validated requests and questions, results, and calibration files. It knows no model."""

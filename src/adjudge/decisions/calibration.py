@@ -10,9 +10,8 @@ import msgspec
 from msgspec import Meta
 
 from adjudge.decisions.questions import Question
-from adjudge.decisions.request import Budget
 from adjudge.decisions.stored import as_stored, read_json
-from adjudge.errors import FileError, RequestError, quote
+from adjudge.errors import FileError
 
 FORMAT, VERSION = "adjudge-calibration", 2
 
@@ -89,42 +88,6 @@ def _flag(name: str, value: object) -> str:
     if value is None or isinstance(value, bool):
         return flag if value else f"no {flag}"
     return f"{flag} {value}"
-
-
-class Rules:
-    """The rule for any question. Without a calibration that covers it, nothing vouches for an answer."""
-
-    def __init__(self, fitted: dict[str, FittedRule], budgets: Budgets | None = None) -> None:
-        self._budgets = budgets
-        self._by_id = fitted
-        self._by_digest = {rule.digest: rule for rule in fitted.values()}  # some routes give their questions no id
-
-    def of(self, question: Question) -> Rule:
-        digest = question_digest(question)
-        if (rule := self._by_id.get(question.id)) is None:
-            return self._by_digest.get(digest, ALWAYS_REVIEW)
-        if rule.digest != digest:
-            raise RequestError(
-                f"question {quote(question.id)} differs from the one that was calibrated; ask it in the same words, "
-                "with its options in the same order, or run `adjudge calibrate` again"
-            )
-        return rule
-
-    def check_budget(self, question: Question, budget: Budget, is_cut: bool) -> None:
-        """Raise if a request's own budget has a calibrated question read otherwise than in the fit."""
-        fitted = self._budgets
-        if fitted is None:
-            return
-        if is_cut and not fitted.allow_truncation:
-            problem = "without truncation; shorten the request"
-        elif budget.max_len != fitted.max_len or budget.head_max_len != fitted.head_max_len:
-            problem = 'with other token budgets; leave "max_len" and "head_max_len" out of the request'
-        else:
-            return
-        if self.of(question) is not ALWAYS_REVIEW:
-            raise RequestError(
-                f"question {quote(question.id)} was calibrated {problem}, or run `adjudge calibrate` again"
-            )
 
 
 def read_calibration(path: Path) -> Calibration:

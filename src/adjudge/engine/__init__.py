@@ -1,1 +1,1 @@
-"""Admission, batching and the threads that drive a backend."""
+"""Running jobs of token sequences in batches, on the package's only long-lived threads. It knows no task or model."""

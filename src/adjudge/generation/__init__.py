@@ -1,1 +1,1 @@
-"""Text generation, apart from the model: who owns which pages, sampling, and tokens back to text."""
+"""The parts of text generation that need no engine: sampling, chats, constraints, and tokens back to text."""

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from adjudge.checkpoint.text.vocabulary import Vocabulary
+from adjudge.checkpoint.text.tokenizer import Tokenizer
 from adjudge.checkpoint.weights.tensor import Floats
 from adjudge.errors import RequestError, first_line
 from adjudge.generation.schemas import json_rule, unenforceable
@@ -23,20 +23,20 @@ class Constraint:
     """One reply's place in a grammar. A reply that starts inside a thought is free until that ends."""
 
     def __init__(
-        self, matcher: "LLMatcher", tokenizer: "LLTokenizer", vocabulary: Vocabulary, thought_end: str | None
+        self, matcher: "LLMatcher", indexed: "LLTokenizer", tokenizer: Tokenizer, thought_end: str | None
     ) -> None:
-        self._matcher, self._tokenizer, self._vocabulary = matcher, tokenizer, vocabulary
+        self._matcher, self._indexed, self._tokenizer = matcher, indexed, tokenizer
         self._thought_end, self._recent = (thought_end or "").encode(), b""
 
     def resume(self, text: str) -> None:
         """Moves past the text that the reply continues."""
-        if text and not self._matcher.consume_tokens(self._tokenizer.tokenize_str(text)):
+        if text and not self._matcher.consume_tokens(self._indexed.tokenize_str(text)):
             problem = "the message to continue is not the start of JSON that fits the schema"
             raise RequestError(f'{problem}; write it on one line, with a space after each ":" and ","')
 
     def mask(self, logits: Floats) -> None:
         if self._thought_end:
-            logits[[token for token in self._vocabulary.end_ids if token < len(logits)]] = -np.inf
+            logits[[token for token in self._tokenizer.end_ids if token < len(logits)]] = -np.inf
             return
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
@@ -45,7 +45,7 @@ class Constraint:
     def advance(self, token: int) -> bool:
         """Whether nothing may follow."""
         if self._thought_end:
-            self._recent = self._recent[-len(self._thought_end) :] + self._vocabulary.token_bytes(token)
+            self._recent = self._recent[-len(self._thought_end) :] + self._tokenizer.token_bytes(token)
             if self._thought_end in self._recent:
                 self._thought_end = b""
             return False
@@ -61,8 +61,8 @@ class Constraint:
 class Grammars:
     """Makes the constraints of one model. The first takes about a second, to index the vocabulary."""
 
-    def __init__(self, vocabulary: Vocabulary, logits: int) -> None:
-        self._vocabulary, self._logits = vocabulary, logits
+    def __init__(self, tokenizer: Tokenizer, logits: int) -> None:
+        self._tokenizer, self._logits = tokenizer, logits
 
     def constraint(
         self,
@@ -81,19 +81,19 @@ class Grammars:
             branches.append(self._calls(rules, calls, tools, parallel))
         gap = r"/\n{1,2}/? " if thought_end else ""
         grammar = "\n".join([f"start: {gap}({' | '.join(branches)})", *rules])
-        matcher = LLMatcher(self._tokenizer, LLMatcher.grammar_from_lark(grammar), log_level=0)
+        matcher = LLMatcher(self._indexed, LLMatcher.grammar_from_lark(grammar), log_level=0)
         if matcher.is_error():
             raise unenforceable(matcher.get_error())
-        return Constraint(matcher, self._tokenizer, self._vocabulary, thought_end)
+        return Constraint(matcher, self._indexed, self._tokenizer, thought_end)
 
     @cached_property
-    def _tokenizer(self) -> "LLTokenizer":
+    def _indexed(self) -> "LLTokenizer":
         from llguidance import LLTokenizer
 
-        vocabulary = self._vocabulary
+        tokenizer = self._tokenizer
         try:
-            size = max(self._logits, vocabulary.size)
-            return LLTokenizer(vocabulary.to_json(), size, sorted(vocabulary.end_ids) or None)
+            size = max(self._logits, tokenizer.size)
+            return LLTokenizer(tokenizer.to_json(), size, sorted(tokenizer.end_ids) or None)
         except ValueError as error:
             raise RequestError(f"this model's tokenizer allows no constrained output: {first_line(error)}") from None
 
@@ -128,8 +128,8 @@ class Grammars:
         """A grammar has to name special tokens, since no text matches them."""
         parts, end = [], 0
         for marker in MARKER.finditer(text):
-            token = self._vocabulary.token_id(marker[0])
-            if token is not None and self._tokenizer.is_special_token(token):
+            token = self._tokenizer.token_id(marker[0])
+            if token is not None and self._indexed.is_special_token(token):
                 parts += [_quoted(text[end : marker.start()]), f"<[{token}]>"]
                 end = marker.end()
         return " ".join([*parts, _quoted(text[end:])])
@@ -171,5 +171,6 @@ def _quoted(text: str) -> str:
 
 
 def _rule(rules: list[str], body: str, attributes: str = "") -> str:
-    rules.append(f"{(name := f'rule{len(rules)}')}{attributes}: {body}")
+    name = f"rule{len(rules)}"
+    rules.append(f"{name}{attributes}: {body}")
     return name

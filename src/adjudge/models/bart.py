@@ -1,13 +1,14 @@
 """BART as a sequence classifier: the decoder rereads the input, shifted by a token; its last state is classified."""
 
 import math
+from collections.abc import Sequence
 from typing import Literal
-
-import msgspec
 
 from adjudge.checkpoint.config import Size
 from adjudge.checkpoint.weights.tensor import Weights
 from adjudge.models.blocks import ACTIVATIONS, IDS, ActivationName, Scope, feed_forward, layer_norm, linear
+from adjudge.models.encoder import EncoderConfig
+from adjudge.plan.batch import TokenSequence
 from adjudge.plan.ops import POSITIONS, Plan, Value
 from adjudge.plan.trace import Trace
 
@@ -17,7 +18,7 @@ _POSITION_OFFSET = 2  # the table's first rows are never used
 _TIED_EMBEDDINGS = ("model.shared.weight", "model.encoder.embed_tokens.weight", "model.decoder.embed_tokens.weight")
 
 
-class BartConfig(msgspec.Struct):
+class BartConfig(EncoderConfig, kw_only=True):
     model_type: Literal["bart"]
     vocab_size: Size = 50265
     d_model: Size = 1024
@@ -40,15 +41,16 @@ class BartConfig(msgspec.Struct):
         if not 0 <= self.decoder_start_token_id < self.vocab_size:
             raise ValueError("decoder_start_token_id is outside the vocabulary")
 
+    def classifier(self, weights: Weights, labels: int) -> Plan:
+        scope = Scope(Trace(), weights)
+        x = _decoder(scope / "model.decoder", self, _encoder(scope / "model.encoder", self))
+        head = scope / "classification_head"
+        logits = feed_forward(head / "dense", head / "out_proj", x, self.d_model, "tanh", labels)
+        weights.refuse_leftovers(unused=[*_TIED_EMBEDDINGS, "model.*.version"])
+        return scope.trace.plan(logits)
 
-def classifier(weights: Weights, config: BartConfig, labels: int) -> Plan:
-    """One output, [selected, labels]. Each row selects its last token."""
-    scope = Scope(trace := Trace(), weights)
-    x = _decoder(scope / "model.decoder", config, _encoder(scope / "model.encoder", config))
-    head = scope / "classification_head"
-    logits = feed_forward(head / "dense", head / "out_proj", x, config.d_model, "tanh", labels)
-    weights.refuse_leftovers(unused=[*_TIED_EMBEDDINGS, "model.*.version"])
-    return trace.plan(logits)
+    def sequence(self, ids: Sequence[int]) -> TokenSequence:
+        return TokenSequence([len(ids) - 1], **{IDS: ids, DECODER_IDS: (self.decoder_start_token_id, *ids[:-1])})
 
 
 def _encoder(scope: Scope, config: BartConfig) -> Value:

@@ -7,6 +7,7 @@ import msgspec
 from adjudge.checkpoint.config import Positive, Size
 from adjudge.checkpoint.weights.tensor import Tensor, Weights
 from adjudge.models.blocks import ACTIVATIONS, IDS, ActivationName, Scope, layer_norm, linear, rope_table
+from adjudge.models.encoder import EncoderConfig
 from adjudge.plan.ops import Plan, Value
 from adjudge.plan.trace import Trace
 
@@ -18,7 +19,7 @@ class RopeSettings(msgspec.Struct, forbid_unknown_fields=True):
     rope_type: Literal["default"] = "default"
 
 
-class ModernBertConfig(msgspec.Struct):
+class ModernBertConfig(EncoderConfig, kw_only=True):
     model_type: Literal["modernbert"]
     vocab_size: Size = 50368
     hidden_size: Size = 768
@@ -64,6 +65,17 @@ class ModernBertConfig(msgspec.Struct):
         local = self.local_rope_theta if layer_type == "sliding_attention" else None
         return stated or local or self.global_rope_theta
 
+    def classifier(self, weights: Weights, labels: int) -> Plan:
+        trace = Trace()
+        scope = Scope(trace, weights)
+        x = encoder(scope / "model", self)
+        x = trace.mean_rows(x) if self.classifier_pooling == "mean" else trace.gather_rows(x)
+        x = linear(scope / "head.dense", x, x.width, self.classifier_bias)
+        x = _norm(scope / "head.norm", self, trace.activation(x, ACTIVATIONS[self.classifier_activation]))
+        logits = linear(scope / "classifier", x, labels)
+        weights.refuse_leftovers()
+        return trace.plan(logits)
+
 
 def encoder(scope: Scope, config: ModernBertConfig, grouped: bool = False) -> Value:
     """[tokens, hidden_size], after the final norm. With `grouped`, attention keeps the batch's groups apart."""
@@ -73,25 +85,14 @@ def encoder(scope: Scope, config: ModernBertConfig, grouped: bool = False) -> Va
     tables: dict[float, Tensor] = {}
     for i in range(config.num_hidden_layers):
         layer, layer_type = scope / "layers" / i, config.layer_type(i)
-        if (theta := config.rope_theta(layer_type)) not in tables:
+        theta = config.rope_theta(layer_type)
+        if theta not in tables:
             tables[theta] = rope_table(theta, width // config.num_attention_heads, config.max_position_embeddings)
         window = config.local_attention // 2 if layer_type == "sliding_attention" else None
         normed = _norm(layer / "attn_norm", config, x) if i else x
         x = trace.add(x, _attention(layer / "attn", config, normed, tables[theta], window, grouped))
         x = trace.add(x, _gated_mlp(layer / "mlp", config, _norm(layer / "mlp_norm", config, x)))
     return _norm(scope / "final_norm", config, x)
-
-
-def classifier(weights: Weights, config: ModernBertConfig, labels: int) -> Plan:
-    """One output, [selected, labels]. Each row selects its first token."""
-    scope = Scope(trace := Trace(), weights)
-    x = encoder(scope / "model", config)
-    x = trace.mean_rows(x) if config.classifier_pooling == "mean" else trace.gather_rows(x)
-    x = linear(scope / "head.dense", x, x.width, config.classifier_bias)
-    x = _norm(scope / "head.norm", config, trace.activation(x, ACTIVATIONS[config.classifier_activation]))
-    logits = linear(scope / "classifier", x, labels)
-    weights.refuse_leftovers()
-    return trace.plan(logits)
 
 
 def _norm(scope: Scope, config: ModernBertConfig, x: Value) -> Value:

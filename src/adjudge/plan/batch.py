@@ -1,4 +1,4 @@
-"""Token rows, and the batches into which they are packed end to end."""
+"""Token sequences, and the batches into which they are packed end to end."""
 
 import struct
 from collections.abc import Sequence
@@ -21,10 +21,10 @@ def as_ints(values: Sequence[int]) -> Ints:
     return np.frombuffer(struct.pack(f"{len(values)}i", *values), np.int32)
 
 
-class Row:
-    """One sequence: an integer per token for each input of the plan, and the tokens whose results are read.
+class TokenSequence:
+    """An integer per token for each input of the plan, and the tokens whose results are read.
 
-    Positions count from 0 unless given. Rows with equal contents are equal, so that a batch can run them once.
+    Positions count from 0 unless given. Equal contents make equal sequences, which a batch runs once.
     """
 
     __slots__ = ("_key", "inputs", "length", "selected")
@@ -35,15 +35,15 @@ class Row:
         self.length = len(next(iter(self.inputs.values())))
         for values in self.inputs.values():
             if values.shape != (self.length,):
-                raise ValueError("a row's inputs differ in length")
+                raise ValueError("a sequence's inputs differ in length")
         if POSITIONS not in self.inputs:
             self.inputs[POSITIONS] = np.arange(self.length, dtype=np.int32)
         if not self.selected or min(self.selected) < 0 or max(self.selected) >= self.length:
-            raise ValueError("a row must select some of its own tokens")
+            raise ValueError("a sequence must select some of its own tokens")
         self._key = (self.selected, *map(np.ndarray.tobytes, self.inputs.values()))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Row) and self._key == other._key
+        return isinstance(other, TokenSequence) and self._key == other._key
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -56,7 +56,7 @@ class Batch:
     inputs: dict[str, Ints]  # [tokens] each, in the order of `Plan.inputs`
     selected: Ints  # [selected], counted from the batch's first token
     offsets: dict[RowKind, Ints]  # [sequences + 1]: where each sequence's rows start
-    pages: Ints | None = None  # a decoder's: [sequences, the most pages of any], padded with zeros
+    block_tables: Ints | None = None  # a decoder's: [sequences, the most pages of any], padded with zeros
     slots: Ints | None = None  # a decoder's: [sequences]
 
     @property
@@ -70,25 +70,26 @@ class Batch:
         return [slice(*bounds) for bounds in pairwise(self.offsets[kind].tolist())]
 
 
-def pack(plan: Plan, rows: Sequence[Row]) -> Batch:
-    inputs = {name: np.concatenate([row.inputs[name] for row in rows]) for name in plan.inputs}
+def pack(plan: Plan, sequences: Sequence[TokenSequence]) -> Batch:
+    inputs = {name: np.concatenate([each.inputs[name] for each in sequences]) for name in plan.inputs}
     for name, limit in plan.inputs.items():
         # As unsigned numbers, negative ones are past every limit too.
-        if (largest := inputs[name].view(np.uint32).max()) >= limit:
+        largest = inputs[name].view(np.uint32).max()
+        if largest >= limit:
             raise CheckpointError(
                 f"the checkpoint's files do not match: {name} reach {largest:,}, and the model has only {limit:,}"
             )
-    starts = list(accumulate((row.length for row in rows), initial=0))
-    selected = [start + index for start, row in zip(starts, rows, strict=False) for index in row.selected]
+    starts = list(accumulate((each.length for each in sequences), initial=0))
+    selected = [start + index for start, each in zip(starts, sequences, strict=False) for index in each.selected]
     offsets = {
         RowKind.TOKENS: np.array(starts, np.int32),
-        RowKind.SELECTED: np.array(list(accumulate((len(row.selected) for row in rows), initial=0)), np.int32),
+        RowKind.SELECTED: np.array(list(accumulate((len(each.selected) for each in sequences), initial=0)), np.int32),
     }
     return Batch(inputs, np.array(selected, np.int32), offsets)
 
 
 def unpack(plan: Plan, batch: Batch, outputs: Outputs) -> list[Outputs]:
-    """Each row's share of a batch's outputs."""
+    """Return each sequence's share of a batch's outputs."""
     shares = [
         [matrix[span] for span in batch.spans(value.rows)] for value, matrix in zip(plan.outputs, outputs, strict=True)
     ]

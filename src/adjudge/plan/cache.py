@@ -24,12 +24,12 @@ class CacheSize:
 class Chunk(NamedTuple):
     """The next tokens of one sequence, whose earlier ones are in the cache.
 
-    Position p lives in pages[p // PAGE_TOKENS]. Chunks of one batch may share the pages that none of them writes.
+    Position p lives in block_table[p // PAGE_TOKENS]. A batch's chunks may share pages that none of them writes.
     """
 
     ids: Sequence[int]
     start: int  # the position of the first
-    pages: Sequence[int]
+    block_table: Sequence[int]
     selected: Sequence[int] = ()  # rising indices into `ids`, whose results are read. There may be none
     slot: int = 0  # its own within a batch, if the plan is recurrent
 
@@ -58,13 +58,13 @@ def pack_chunks(plan: Plan, size: CacheSize, chunks: Sequence[Chunk]) -> Batch:
     for chunk in chunks:
         count = len(chunk.ids)
         used = pages_for(chunk.start + count)
-        fits = count and chunk.start >= 0 and used <= len(chunk.pages) and 0 <= chunk.slot < size.slots
+        fits = count and chunk.start >= 0 and used <= len(chunk.block_table) and 0 <= chunk.slot < size.slots
         if not fits or not all(0 <= index < count for index in chunk.selected):
             raise ValueError("a chunk is empty, or reaches past its pages, its tokens or the slots")
         selected += [len(ids) + index for index in chunk.selected]
         ids += chunk.ids
         positions += range(chunk.start, chunk.start + count)
-        pages += [*chunk.pages[:used], *[0] * (width - used)]
+        pages += [*chunk.block_table[:used], *[0] * (width - used)]
     if min(pages) < 0 or max(pages) >= size.pages or max(positions) >= plan.inputs[POSITIONS]:
         raise ValueError("a chunk reaches past the cache or the context")
     if min(ids) < 0 or max(ids) >= (limit := plan.inputs[IDS]):

@@ -3,9 +3,9 @@
 import time
 from collections.abc import Callable
 
-from adjudge.engine.deciding.dispatcher import Dispatcher, Outcome
-from adjudge.engine.stage import Stage
 from adjudge.server.body import decompress, parse_body, receive_body
+from adjudge.server.coalescing import Coalesced
+from adjudge.server.dispatcher import Dispatcher, Outcome
 from adjudge.server.exchange import EVENTS, LAST_EVENT, Exchange, Reply, as_events, encode
 from adjudge.server.generating import Generating
 from adjudge.server.metrics import Metrics
@@ -22,7 +22,11 @@ _HEAVY_QUESTIONS = 32
 class Answering:
     def __init__(self, translate: Translate, context: Context, dispatcher: Dispatcher, metrics: Metrics) -> None:
         self._translate, self._context, self._dispatcher, self._metrics = translate, context, dispatcher, metrics
-        self._decompressing, self._reading, self._replying = Stage(decompress), Stage(self._read), Stage(_reply)
+        self._decompressing, self._reading, self._replying = (
+            Coalesced(decompress),
+            Coalesced(self._read),
+            Coalesced(_reply),
+        )
         self._generating = Generating(dispatcher, metrics)
 
     async def __call__(self, exchange: Exchange) -> Reply:
@@ -35,7 +39,7 @@ class Answering:
         if isinstance(call, TextCall):
             return await self._generating(call, exchange.arrived)
         heavy = len(body) > _HEAVY_BYTES or call.questions > _HEAVY_QUESTIONS
-        outcome = await self._dispatcher.decide(call.items, heavy, whole=not call.partial)
+        outcome = await self._dispatcher.run(call.items, heavy, whole=not call.partial)
         seconds = time.perf_counter() - exchange.arrived
         self._metrics.count_answers(outcome, seconds)
         return await self._replying(heavy, call, outcome, seconds)

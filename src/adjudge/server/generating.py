@@ -4,13 +4,13 @@ import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing, asynccontextmanager
 
-from adjudge.engine.deciding.dispatcher import Dispatcher
-from adjudge.engine.generating.generation import Generation, astream
 from adjudge.engine.job import Job
 from adjudge.generation.results import Completion
+from adjudge.server.dispatcher import Dispatcher
 from adjudge.server.exchange import EVENTS, LAST_EVENT, Reply, as_events, encode
 from adjudge.server.metrics import Metrics
 from adjudge.server.protocols.text import TextCall
+from adjudge.tasks.generate.generation import Generation, astream
 
 _STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]  # the second is for nginx
 _COMMENT = b": keep-alive\n\n"
@@ -50,7 +50,7 @@ class Generating:
             finally:
                 for job in *call.first_jobs, *generations:
                     job.cancel()
-                self._metrics.count_generations(call.writer.name, generations, arrived)
+                self._metrics.count_generations(call.generator.name, generations, arrived)
 
 
 async def kept_alive(events: AsyncGenerator[bytes, None], seconds: float) -> AsyncGenerator[bytes, None]:
@@ -82,7 +82,7 @@ async def kept_alive(events: AsyncGenerator[bytes, None], seconds: float) -> Asy
 async def _chunks(call: TextCall, generations: Sequence[Generation]) -> AsyncGenerator[bytes, None]:
     await _run(call, call.first_jobs)
     ends: dict[int, Completion] = {}
-    async with aclosing(astream(generations, call.writer.generator.submit)) as groups:
+    async with aclosing(astream(generations, call.generator.engine.submit)) as groups:
         async for parts in groups:
             ends |= {index: part for index, part in parts if part.finish_reason}
             yield as_events([chunk for index, part in parts for chunk in call.chunks(index, part)])
@@ -91,7 +91,7 @@ async def _chunks(call: TextCall, generations: Sequence[Generation]) -> AsyncGen
 
 async def _run(call: TextCall, jobs: Sequence[Job]) -> None:
     if jobs:
-        call.writer.generator.submit(jobs)
+        call.generator.engine.submit(jobs)
     for job in jobs:
         await job.ending(asyncio.get_running_loop())
         job.result()

@@ -14,11 +14,11 @@ from prometheus_client.registry import Collector
 
 from adjudge.decisions.questions import QUESTION_TYPES
 from adjudge.decisions.results import Result
-from adjudge.engine.deciding.dispatcher import Dispatcher, Outcome
-from adjudge.engine.deciding.runner import Runner
-from adjudge.engine.generating.generation import Generation
-from adjudge.engine.generating.generator import Generator
-from adjudge.engine.loading import Loaded
+from adjudge.engine.engine import Engine
+from adjudge.engine.paged import PagedBatcher
+from adjudge.loading.loader import LoadedModel
+from adjudge.server.dispatcher import Dispatcher, Outcome
+from adjudge.tasks.generate.generation import Generation
 
 CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
 
@@ -27,16 +27,16 @@ _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5
 
 _Kind = type[CounterMetricFamily | GaugeMetricFamily]
 
-_RUNNER_METRICS: list[tuple[_Kind, str, str, Callable[[Runner | Generator], int]]] = [
-    (GaugeMetricFamily, "queue_depth", "Requests with rows that wait for a batch.", lambda runner: runner.waiting()),
-    (GaugeMetricFamily, "batch_rows", "Rows in the latest batch.", lambda runner: runner.activity.latest_rows),
-    (CounterMetricFamily, "batches", "Batches run.", lambda runner: runner.activity.batches),
-    (CounterMetricFamily, "computed_rows", "Rows run, equal ones once.", lambda runner: runner.activity.rows),
-    (CounterMetricFamily, "computed_tokens", "Tokens in those rows.", lambda runner: runner.activity.tokens),
+_ENGINE_METRICS: list[tuple[_Kind, str, str, Callable[[Engine], int]]] = [
+    (GaugeMetricFamily, "queue_depth", "Requests with rows that wait for a batch.", lambda it: it.batcher.waiting()),
+    (GaugeMetricFamily, "batch_rows", "Rows in the latest batch.", lambda it: it.activity.latest_sequences),
+    (CounterMetricFamily, "batches", "Batches run.", lambda it: it.activity.batches),
+    (CounterMetricFamily, "computed_rows", "Rows run, equal ones once.", lambda it: it.activity.sequences),
+    (CounterMetricFamily, "computed_tokens", "Tokens in those rows.", lambda it: it.activity.tokens),
 ]
-_GENERATOR_METRICS: list[tuple[str, str, Callable[[Generator], int]]] = [
-    ("running_sequences", "Sequences that hold a place in the cache.", Generator.running),
-    ("cache_tokens", "Cache in use, by those and by kept prefixes.", Generator.cached_tokens),
+_KV_CACHE_METRICS: list[tuple[str, str, Callable[[PagedBatcher], int]]] = [
+    ("running_sequences", "Sequences that hold a place in the cache.", PagedBatcher.running),
+    ("cache_tokens", "Cache in use, by those and by cached prefixes.", PagedBatcher.cached_tokens),
 ]
 _TOKEN_KINDS = ("prompt", "cached", "completion")
 
@@ -54,13 +54,13 @@ class _Durations:
 
 
 class Metrics(Collector):
-    def __init__(self, prefix: str, models: Sequence[Loaded], dispatcher: Dispatcher) -> None:
+    def __init__(self, prefix: str, models: Sequence[LoadedModel], dispatcher: Dispatcher) -> None:
         self._prefix, self._models, self._dispatcher = prefix, models, dispatcher
         self.replies: Counter[tuple[str, int]] = Counter()  # by route and status
         self._latencies = {task: _Durations() for task in QUESTION_TYPES}
         self._waits, self._first_tokens = _Durations(), _Durations()
         self._reruns = 0
-        self._tokens = {model.name: dict.fromkeys(_TOKEN_KINDS, 0) for model in models if model.writer}
+        self._tokens = {model.name: dict.fromkeys(_TOKEN_KINDS, 0) for model in models if model.generator}
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(prefix, registry=self._registry)
@@ -74,11 +74,11 @@ class Metrics(Collector):
                 self._reruns += len(result.usage.rerun_questions)
 
     def count_generations(self, model: str, generations: Sequence[Generation], arrived: float) -> None:
-        """Those that were cut short count too."""
+        """Count the tokens of a call's generations, those that were cut short too."""
         for generation in generations:
             if generation.first_token_at:
                 self._first_tokens.add(generation.first_token_at - arrived)
-                counts = len(generation.prompt), generation.cached_tokens, len(generation.steps)
+                counts = len(generation.prompt), generation.cached_tokens, len(generation.generated)
                 for kind, count in zip(_TOKEN_KINDS, counts, strict=True):
                     self._tokens[model][kind] += count
 
@@ -94,10 +94,10 @@ class Metrics(Collector):
         waits = self._waits
         yield HistogramMetricFamily(f"{prefix}_queue_seconds", "Wait for a first batch.", waits.buckets(), waits.total)
         yield GaugeMetricFamily(f"{prefix}_in_flight", "Requests queued or running.", self._dispatcher.admitted)
-        for kind, name, text, read in _RUNNER_METRICS:
+        for kind, name, text, read in _ENGINE_METRICS:
             family = kind(f"{prefix}_{name}", text, labels=["model"])
             for model in self._models:
-                family.add_metric([model.name], sum(map(read, model.runners)))
+                family.add_metric([model.name], sum(map(read, model.decider.engines)))
             yield family
         if self._tokens:
             yield from self._collect_generations()
@@ -112,16 +112,16 @@ class Metrics(Collector):
         yield HistogramMetricFamily(
             f"{prefix}_first_token_seconds", "Arrival to a token.", waits.buckets(), waits.total
         )
-        for name, text, read in _GENERATOR_METRICS:
+        for name, text, read in _KV_CACHE_METRICS:
             family = GaugeMetricFamily(f"{prefix}_{name}", text, labels=["model"])
             for model in self._models:
-                generators = [runner for runner in model.runners if isinstance(runner, Generator)]
-                if generators:
-                    family.add_metric([model.name], sum(map(read, generators)))
+                paged = [each.batcher for each in model.decider.engines if isinstance(each.batcher, PagedBatcher)]
+                if paged:
+                    family.add_metric([model.name], sum(map(read, paged)))
             yield family
 
     def families(self) -> list[Metric]:
-        """With those of the process."""
+        """Return every metric, with those of the process."""
         return list(self._registry.collect())
 
     def render(self) -> bytes:

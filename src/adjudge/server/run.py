@@ -11,7 +11,6 @@ from typing import Any
 
 import uvicorn
 
-from adjudge.engine.settings import Settings
 from adjudge.errors import AdjudgeError, quote
 from adjudge.server.access_log import AccessLog
 from adjudge.server.app import create_routes
@@ -20,12 +19,13 @@ from adjudge.server.config import Config
 from adjudge.server.connection import Connection, check_uvicorn
 from adjudge.server.registry import Registry, Wanted
 from adjudge.server.service import LocalService, Service
+from adjudge.settings import Settings
 
 _BACKLOG = 2048
 _OPEN_FILES = 65_536
 # Longer than clients and load balancers keep an idle connection, so that they close it first and never race with us.
 _KEEP_ALIVE_SECONDS = 75
-# A runner that comes back from a batch waits this long for the GIL while the loop is busy. The default is 5 ms.
+# An engine that comes back from a batch waits this long for the GIL while the loop is busy. The default is 5 ms.
 _SWITCH_SECONDS = 0.001
 # Requests in flight are young objects that refcounts will free. The default, 700, scans them again and again.
 _YOUNG_OBJECTS = 20_000

@@ -3,9 +3,9 @@
 from collections import Counter
 from typing import Protocol
 
-from adjudge.engine.deciding.dispatcher import Dispatcher
 from adjudge.server.answering import Answering, Translate
 from adjudge.server.config import Config
+from adjudge.server.dispatcher import Dispatcher
 from adjudge.server.exchange import Exchange, Handler, Reply
 from adjudge.server.metrics import Metrics
 from adjudge.server.protocols.call import Context
@@ -33,7 +33,7 @@ class LocalService(Status):
         dispatcher = Dispatcher(config.limits.queue_cap, config.limits.max_call_tokens)
         self.counts = Metrics(config.metrics_prefix, registry.checkpoints, dispatcher)
         super().__init__(registry, dispatcher, self.counts)
-        self.summary = f"{', '.join(registry.models)} on {registry.first.executor.device}"
+        self.summary = f"{', '.join(registry.models)} on {registry.first.decider.executor.device}"
         self.replies = self.counts.replies
         self._context = Context(registry, config.limits, config.sampling, config.system)
 

@@ -6,13 +6,13 @@ from typing import Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
-from adjudge.engine.deciding.dispatcher import Dispatcher
-from adjudge.engine.deciding.routing import LanguageRouter
-from adjudge.engine.loading import Loaded
+from adjudge.loading.loader import LoadedModel
+from adjudge.server.dispatcher import Dispatcher
 from adjudge.server.exchange import Exchange, Reply, encode
 from adjudge.server.failures import device_lost
 from adjudge.server.metrics import CONTENT_TYPE, Metrics
 from adjudge.server.registry import Registry
+from adjudge.tasks.decide.routing import LanguageRouter
 from adjudge.version import __version__
 
 _log = logging.getLogger(__name__)
@@ -73,7 +73,7 @@ class Status:
         health = Health("ok", __version__)
         if exchange.authorized:
             health.loaded = [self._registry.variants.get(each.name, each.name) for each in self._registry.checkpoints]
-            health.device = self._registry.first.executor.backend
+            health.device = self._registry.first.decider.executor.backend
         return Reply(encode(health))
 
     async def ready(self, _: Exchange) -> Reply:
@@ -99,25 +99,24 @@ class Status:
             raise self._registry.unknown(name)
         return Reply(encode(self._entry(model)))
 
-    def _entry(self, model: Loaded) -> OpenAiModel:
-        rules = self._registry.calibrated(model)
+    def _entry(self, model: LoadedModel) -> OpenAiModel:
+        rules = model.decider.fitted
         questions = {name: rule.question for name, rule in rules.items() if rule.question}
         return OpenAiModel(
             model.name, self._registry.created, calibrated=list(rules) or UNSET, questions=questions or UNSET
         )
 
 
-def _description(loaded: Loaded) -> str:
-    if writer := loaded.writer:
-        decoder, executor = writer.decoder, writer.executor
+def _description(loaded: LoadedModel) -> str:
+    generator = loaded.generator
+    if generator:
+        decoder, executor = generator.decoder, generator.engine.executors[0]
         return (
             f"A {decoder.architecture} language model of {decoder.parameters:,} parameters with a context of "
-            f"{writer.context:,} tokens, {executor.backend} {executor.precision}"
+            f"{generator.context:,} tokens, {executor.backend} {executor.precision}"
         )
     model = loaded.decider
     if isinstance(model, LanguageRouter):
         return f"{model.english.name} for English states, and {model.multilingual.name} for all others"
     family, executor = model.family, model.executor
-    return (
-        f"A {family.name} decision model of {family.parameters:,} parameters, {executor.backend} {executor.precision}"
-    )
+    return f"A {family.name} decision model of {family.parameters:,} parameters, {executor.backend} {model.precision}"

@@ -5,12 +5,11 @@ from contextlib import closing
 from typing import Protocol
 
 from adjudge.decisions.calibration import ALWAYS_REVIEW
-from adjudge.engine.deciding.decider import Decider
-from adjudge.engine.deciding.routing import Model
 from adjudge.errors import RequestError
 from adjudge.tables.columns import Cells, Columns
 from adjudge.tables.stream import check_questions, decided
 from adjudge.tables.table import Record
+from adjudge.tasks.decide.decider import Decider
 
 Answers = Generator[tuple[Cells, Record], None, None]
 
@@ -27,12 +26,11 @@ class Answerer(Protocol):
 class LocalAnswerer:
     """`model` leaves its numbers unrounded."""
 
-    def __init__(self, columns: Columns, model: Model) -> None:
+    def __init__(self, columns: Columns, model: Decider) -> None:
         questions = columns.inputs.questions
         check_questions(model, questions)
         self.columns, self.digest, self._model = columns, model.digest, model
-        rules = model.rules if isinstance(model, Decider) else None
-        self.uncalibrated = [question.id for question in questions if rules and rules.of(question) is ALWAYS_REVIEW]
+        self.uncalibrated = [question.id for question in questions if model.rule(question) is ALWAYS_REVIEW]
 
     def answers(self, records: Iterator[Record], _: range, progress: Callable[[int], None]) -> Answers:
         inputs = self.columns.inputs

@@ -14,8 +14,8 @@ from filelock import FileLock, Timeout
 
 from adjudge.checkpoint.sources.identity import file_digest
 from adjudge.decisions.calibration import question_digest
-from adjudge.engine.settings import Settings
 from adjudge.errors import FileError, RequestError, quote
+from adjudge.settings import Settings
 from adjudge.tables.answering import Answerer
 from adjudge.tables.cells import repaired
 from adjudge.tables.columns import Cells

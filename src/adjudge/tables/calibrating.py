@@ -7,13 +7,12 @@ import msgspec
 
 from adjudge.decisions.calibration import Calibration, answering_precision, question_digest
 from adjudge.decisions.questions import definition_of
-from adjudge.engine.deciding.decider import Decider
-from adjudge.engine.deciding.routing import Model
 from adjudge.errors import FileError, quote
 from adjudge.tables.cells import repaired
 from adjudge.tables.fitting import CONFIDENCE, fit_rule, percent, too_few
 from adjudge.tables.labels import Labelled
 from adjudge.tables.observing import Observations
+from adjudge.tasks.decide.decider import Decider
 
 log = logging.getLogger("adjudge")
 
@@ -24,8 +23,7 @@ def require_rows(rows: list[Labelled], max_error: float) -> None:
         raise FileError(problem)
 
 
-def calibrate(model: Model, found: Observations, max_error: float) -> Calibration:
-    assert isinstance(model, Decider)  # the command refuses a router
+def calibrate(model: Decider, found: Observations, max_error: float) -> Calibration:
     rules = {}
     for question, seen in found.by_question.items():
         readings, labels = [each.reading for each in seen], [each.label for each in seen]
@@ -41,7 +39,7 @@ def calibrate(model: Model, found: Observations, max_error: float) -> Calibratio
     return Calibration(
         model=repaired(model.name),
         model_digest=model.digest,
-        precision=answering_precision(model.executor.precision),
+        precision=answering_precision(model.precision),
         budgets=model.budgets,
         max_error=max_error,
         confidence=CONFIDENCE,

@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from adjudge.decisions.results import Result
-from adjudge.engine.settings import Settings
+from adjudge.settings import Settings
 from adjudge.tables.cells import repaired
 from adjudge.tables.formats import Added
 from adjudge.tables.inputs import Inputs

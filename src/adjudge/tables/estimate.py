@@ -6,11 +6,10 @@ from contextlib import closing
 from dataclasses import dataclass, field
 
 from adjudge.decisions.request import Request
-from adjudge.engine.deciding.decider import Decision
-from adjudge.engine.deciding.routing import Model
 from adjudge.errors import RequestError, TokenBudgetError
 from adjudge.tables.inputs import Inputs
 from adjudge.tables.stream import check_questions, decided
+from adjudge.tasks.decide.decider import Decider, Decision
 
 _EXAMPLES = 5
 _SAMPLE_ROWS = 4096
@@ -30,7 +29,7 @@ class Estimate:
     examples: list[str] = field(default_factory=list)  # the first errors
 
 
-def estimate(inputs: Inputs, model: Model) -> Estimate:
+def estimate(inputs: Inputs, model: Decider) -> Estimate:
     check_questions(model, inputs.questions)
     found, rng, usable = Estimate(), random.Random(0), 0
     sample: list[tuple[Request, int]] = []
@@ -57,7 +56,7 @@ def estimate(inputs: Inputs, model: Model) -> Estimate:
     return found
 
 
-def _seconds_per_token(model: Model, sample: list[tuple[Request, int]]) -> float:
+def _seconds_per_token(model: Decider, sample: list[tuple[Request, int]]) -> float:
     _run(model, [Request("", sample[0][0].questions[:1])])  # pages the weights in
     seconds, total, goal = 0.0, 0, _SAMPLE_BATCHES * model.batch_tokens
     while sample and seconds < _SAMPLE_SECONDS:
@@ -72,7 +71,7 @@ def _seconds_per_token(model: Model, sample: list[tuple[Request, int]]) -> float
     return seconds / total
 
 
-def _run(model: Model, requests: list[Request]) -> None:
+def _run(model: Decider, requests: list[Request]) -> None:
     with closing(decided(model, requests, lambda request: request)) as stream:
         for _, decision in stream:
             assert isinstance(decision, Decision)

@@ -8,9 +8,8 @@ import numpy as np
 from scipy.optimize import minimize_scalar
 from scipy.special import betaincinv, log_softmax
 
-from adjudge.decisions.answers import softmax
 from adjudge.decisions.calibration import FittedRule
-from adjudge.decisions.families.family import Reading
+from adjudge.families.family import Reading, softmax
 
 CONFIDENCE = 0.95
 

@@ -6,16 +6,15 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from adjudge.decisions.families.family import Reading
 from adjudge.decisions.questions import Question
 from adjudge.decisions.request import Request
 from adjudge.decisions.results import Answer
-from adjudge.engine.deciding.decider import Decision
-from adjudge.engine.deciding.routing import Model
 from adjudge.errors import FileError, RequestError
+from adjudge.families.family import Reading
 from adjudge.tables.inputs import Inputs
 from adjudge.tables.labels import Labelled
 from adjudge.tables.stream import check_questions, chosen, decided
+from adjudge.tasks.decide.decider import Decider, Decision
 
 _REORDERED_ROWS = 100  # enough to see flips in one row of 20, at a third more work on 300 rows
 
@@ -38,7 +37,7 @@ class Observations:
 
 
 def observe(
-    inputs: Inputs, rows: list[Labelled], model: Model, progress: Callable[[int, int], None], reorder: bool = False
+    inputs: Inputs, rows: list[Labelled], model: Decider, progress: Callable[[int, int], None], reorder: bool = False
 ) -> Observations:
     """`model` leaves its numbers unrounded."""
     questions = tuple(question for question in inputs.questions if any(question in row.labels for row in rows))
@@ -72,17 +71,17 @@ def observe(
 
 def _verdicts(decision: Decision) -> dict[Question, tuple[int, Reading, Answer]]:
     decider, request, verdicts = decision.decider, decision.request, {}
-    for question, reading in zip(request.questions, decider.read(decision), strict=True):
+    for question, reading in zip(request.questions, decider.readings(decision), strict=True):
         answer = decider.answer(request, question, reading)
         verdicts[question] = chosen(question, answer), reading, answer
     return verdicts
 
 
-def _reversed(model: Model, question: Question) -> Question | None:
-    """None where the model cannot see an order, as when each option has a row of its own."""
+def _reversed(model: Decider, question: Question) -> Question | None:
+    """None where the model cannot see an order, as when each option has a sequence of its own."""
     if question.type != "choice":
         return None
     order = tuple(reversed(question.order or range(len(question.options))))
     twin = msgspec.structs.replace(question, id=f"{question.id} (reversed)\0", order=order)
-    own, other = (list(prompt.rows) for prompt in model.prepare(Request("", (question, twin))).prompts.values())
+    own, other = (list(prompt.sequences) for prompt in model.prepare(Request("", (question, twin))).prompts.values())
     return None if own == other else twin

@@ -21,7 +21,7 @@ from adjudge.backends.executor import Executor
 from adjudge.backends.self_check import check_against_cpu
 from adjudge.checkpoint.cache import cache_root, fingerprint
 from adjudge.checkpoint.cache_entries import StampedFolder
-from adjudge.checkpoint.sources.source import Location
+from adjudge.checkpoint.location import Location
 from adjudge.errors import DeviceError, SettingError
 from adjudge.plan.ops import Plan
 from adjudge.version import __version__

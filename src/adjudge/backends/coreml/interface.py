@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from adjudge.checkpoint.location import Location
 from adjudge.checkpoint.sources.identity import model_digest
-from adjudge.checkpoint.sources.source import Location
 from adjudge.checkpoint.weights.formats import FORMATS
 from adjudge.errors import DeviceError, SettingError
 from adjudge.plan import ops

@@ -46,7 +46,7 @@ class CpuExecutor(Executor):
 
     def run(self, batch: Batch, op_seconds: NDArray[np.float64] | None = None) -> Outputs:
         """`op_seconds`, with an entry for each op of the plan, collects a profile."""
-        assert self._release.alive and (batch.pages is None or self._lowered.native.cache.pages)
+        assert self._release.alive and (batch.block_tables is None or self._lowered.native.cache.pages)
         outputs = tuple(np.empty((batch.rows(value.rows), value.width), np.float32) for value in self.plan.outputs)
         inputs = {name: values.ctypes.data for name, values in batch.inputs.items()}
         native = abi.Batch(
@@ -55,10 +55,10 @@ class CpuExecutor(Executor):
             inputs.get(GROUPS),
             _address(batch.selected),
             tuple(_address(batch.offsets[kind]) for kind in RowKind),
-            _address(batch.pages),
+            _address(batch.block_tables),
             _address(batch.slots),
             batch.sequences,
-            0 if batch.pages is None else batch.pages.shape[1],
+            0 if batch.block_tables is None else batch.block_tables.shape[1],
         )
         targets = (c_void_p * len(outputs))(*map(_address, outputs))
         if self._kernels.adjudge_run(self._session, self._lowered.native, native, targets, _address(op_seconds)):

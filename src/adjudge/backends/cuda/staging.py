@@ -76,10 +76,10 @@ def write(batch: Batch, layout: Layout, array: Ints) -> int:
         array[place][: len(fields)] = fields
         array[layout.counts[kind]] = batch.rows(kind)
 
-    if batch.pages is None or batch.slots is None:
+    if batch.block_tables is None or batch.slots is None:
         return int(layout.pages.start)
     sequence = np.arange(batch.sequences).repeat(offsets[1:] - offsets[:-1])
     array[layout.slots][: len(sequence)] = batch.slots[sequence]
-    array[layout.tables][: len(sequence)] = sequence * batch.pages.shape[1]
-    array[layout.pages][: batch.pages.size] = batch.pages.ravel()
-    return int(layout.pages.start + batch.pages.size)
+    array[layout.tables][: len(sequence)] = sequence * batch.block_tables.shape[1]
+    array[layout.pages][: batch.block_tables.size] = batch.block_tables.ravel()
+    return int(layout.pages.start + batch.block_tables.size)

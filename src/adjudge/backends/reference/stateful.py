@@ -25,13 +25,13 @@ class Cache:
         self.slots: defaultdict[int, dict[ops.Op, Matrix]] = defaultdict(dict)
 
     def compute(self, op: Stateful, batch: Batch, read: Callable[[Value], Matrix]) -> Matrix:
-        assert batch.pages is not None and batch.slots is not None
+        assert batch.block_tables is not None and batch.slots is not None
         positions, results = batch.inputs[POSITIONS], []
         for sequence, tokens in enumerate(batch.spans(RowKind.TOKENS)):
             start = int(positions[tokens.start])
             if isinstance(op, ops.CachedAttention):
                 entries = np.concatenate([read(op.key)[tokens], read(op.value)[tokens]], axis=1)
-                history = self._extend(op, batch.pages[sequence].tolist(), start, entries)
+                history = self._extend(op, batch.block_tables[sequence].tolist(), start, entries)
                 rows = batch.spans(op.query.rows)[sequence]
                 own = positions[batch.selected[rows] if op.query.rows is RowKind.SELECTED else rows]
                 results.append(_attention(op, read(op.query)[rows], own[:, None] - np.arange(len(history)), history))

@@ -10,7 +10,7 @@ from adjudge.backends.webgpu.memory import Weights
 from adjudge.backends.webgpu.program import OPS, STAGED, Program
 from adjudge.checkpoint.weights.formats import PLAIN_FORMATS
 from adjudge.errors import DeviceError
-from adjudge.plan.batch import Batch, Outputs, Row, pack
+from adjudge.plan.batch import Batch, Outputs, TokenSequence, pack
 from adjudge.plan.ops import Plan, RowKind
 
 # Mesa's software driver ends a thread's loops in silence after 65,535 turns. Attention takes up to 1.4 for a key.
@@ -32,7 +32,7 @@ class WebGpuExecutor(Executor):
         self._capacity = dict.fromkeys(self._growing, 0)
         self.batch_tokens = min(tuning.batch_tokens(adapter), self._most(RowKind.TOKENS))
         self._reserve(RowKind.TOKENS, self.batch_tokens)
-        self._run(pack(plan, [Row([0], **{name: [0] for name in plan.inputs})]))
+        self._run(pack(plan, [TokenSequence([0], **{name: [0] for name in plan.inputs})]))
 
     def run(self, batch: Batch) -> Outputs:
         outputs = self._run(batch)

@@ -9,18 +9,16 @@ import re
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
-from adjudge.checkpoint.sources.downloads import Vet, Wanted, placed, shards, some
-from adjudge.checkpoint.sources.layout import (
-    DECISION_FILES,
+from adjudge.checkpoint.location import (
+    DECIDER_CONFIG,
     GENERATION_CONFIG,
     GGUF_TOKENIZER_FILES,
+    KEV_HEAD,
     LAYA_CONFIG,
     SPECIAL_TOKENS,
-    gguf_files,
-    is_gguf_name,
-    may_be_draft,
-    names_under,
 )
+from adjudge.checkpoint.sources.downloads import Wanted, placed, shards, some
+from adjudge.checkpoint.sources.layout import gguf_files, is_gguf_name, may_be_draft, names_under
 from adjudge.checkpoint.sources.unknown_families import gguf_decides, gguf_start, refuse_in_listing
 from adjudge.errors import CheckpointError, DownloadError
 
@@ -29,13 +27,13 @@ _NAMED_FOR_A_FAMILY = re.compile(r"(?<![a-z])(decider|kev)(?![a-z])", re.IGNOREC
 _log = logging.getLogger(__name__)
 
 
-def cached_copy(wanted: Wanted, vet: Vet) -> Path | None:
+def cached_copy(wanted: Wanted) -> Path | None:
     """Return the model in the newest copy that has its weights, after fetching what else that copy lacks."""
     failure = None
     for root in wanted.hub.cached_copies(wanted.repo):
         present = {path.relative_to(root).as_posix() for path in root.rglob("*") if path.is_file()}
         try:
-            path = _completed(wanted, root, present, vet)
+            path = _completed(wanted, root, present)
         except DownloadError as error:
             failure = failure or error
             continue
@@ -55,7 +53,7 @@ def _loadable(wanted: Wanted, root: Path, present: set[str]) -> tuple[str, list[
     return None
 
 
-def _completed(wanted: Wanted, root: Path, present: set[str], vet: Vet) -> Path | None:
+def _completed(wanted: Wanted, root: Path, present: set[str]) -> Path | None:
     hub, repo = wanted.hub, wanted.repo
     loadable = _loadable(wanted, root, present)
     if loadable is None:
@@ -67,7 +65,7 @@ def _completed(wanted: Wanted, root: Path, present: set[str], vet: Vet) -> Path 
     try:
         listing = kept or hub.list_files(repo, root)
     except DownloadError as error:
-        _allow_unconfirmed(repo, root / model, needed, error)
+        _allow_unconfirmed(wanted, root / model, needed, error)
         return placed(root, model, needed)
     if is_gguf_name(model) and not may_be_draft(model, listing.files):
         needed = gguf_files(model, listing.files)
@@ -80,18 +78,20 @@ def _completed(wanted: Wanted, root: Path, present: set[str], vet: Vet) -> Path 
         hub.keep_listing(listing, root)
     if missing:
         try:
-            return wanted.fetch_model(listing, model, needed, vet)
+            return wanted.fetch_model(listing, model, needed)
         except DownloadError as error:
             _allow_partial(repo, model, missing, error)
-    refuse_in_listing(listing, model, gguf_start(root / model))
+    refuse_in_listing(listing, model, gguf_start(root / model), wanted.catalog)
     return placed(root, model, [name for name in needed if name in present])
 
 
-def _allow_unconfirmed(repo: str, path: Path, files: list[str], error: DownloadError) -> None:
+def _allow_unconfirmed(wanted: Wanted, path: Path, files: list[str], error: DownloadError) -> None:
     """Warn of a copy that nothing shows to be whole, or raise if it is named for a family whose file it lacks."""
-    decides = any(PurePosixPath(name).name in DECISION_FILES for name in files) or gguf_decides(path, gguf_start(path))
+    repo, catalog = wanted.repo, wanted.catalog
+    has_own_file = any(PurePosixPath(name).name in catalog.family_files for name in files)
+    decides = has_own_file or gguf_decides(path, gguf_start(path), catalog)
     if not decides and _NAMED_FOR_A_FAMILY.search(repo.partition("/")[2]):
-        lacking = f"the cached copy of {repo} has no {' or '.join(DECISION_FILES)}"
+        lacking = f"the cached copy of {repo} has no {DECIDER_CONFIG} or {KEV_HEAD}"
         raise DownloadError(f"{lacking}, so it may not be whole, and {error}") from error
     _log.warning("the cached copy of %s may not be whole, and is used as it is: %s", repo, error)
 

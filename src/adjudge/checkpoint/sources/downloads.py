@@ -5,18 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from adjudge.checkpoint.config import read_config, read_file
+from adjudge.checkpoint.location import DECIDER_CONFIG, LAYA_CONFIG, TRANSFORMERS_CONFIG
+from adjudge.checkpoint.sources.catalog import Catalog
 from adjudge.checkpoint.sources.hubs import Hub
-from adjudge.checkpoint.sources.layout import (
-    DECIDER_CONFIG,
-    LAYA_CONFIG,
-    TRANSFORMERS_CONFIG,
-    gguf_files,
-    is_gguf_name,
-    names_under,
-    needed_files,
-    only_gguf,
-    pick_gguf,
-)
+from adjudge.checkpoint.sources.layout import gguf_files, is_gguf_name, names_under, needed_files, only_gguf, pick_gguf
 from adjudge.checkpoint.sources.listings import Listing, write_if_possible
 from adjudge.checkpoint.sources.unknown_families import (
     GGUF_START,
@@ -31,8 +23,6 @@ from adjudge.checkpoint.weights.pickles import read_pickle
 from adjudge.checkpoint.weights.safetensors import SHARD_INDEX, read_tensors, shard_names
 from adjudge.errors import CheckpointError
 
-Vet = Callable[[Path], object]
-
 
 @dataclass(frozen=True)
 class Wanted:
@@ -41,27 +31,28 @@ class Wanted:
     hub: Hub
     repo: str
     subfolders: list[str]  # where to look, in order
-    gguf: str | None = None  # a file's or a quantization's name
+    gguf: str | None  # a file's or a quantization's name
+    catalog: Catalog
 
-    def download(self, vet: Vet) -> Path:
+    def download(self) -> Path:
         listing = self.hub.list_files(self.repo)
-        path = self.fetch_model(listing, *self.select(listing.files), vet)
+        path = self.fetch_model(listing, *self.select(listing.files))
         self.hub.mark_newest(listing)
         return path
 
-    def fetch_model(self, listing: Listing, model: str, needed: list[str], vet: Vet) -> Path:
+    def fetch_model(self, listing: Listing, model: str, needed: list[str]) -> Path:
         """Refuse what will not run as early as it can be told, and fetch the weights last."""
         start = self.hub.read_start(listing, model, GGUF_START) if is_gguf_name(model) else b""
         if start or not is_gguf_name(model):  # any other GGUF is judged after its download
-            refuse_in_listing(listing, model, start)
+            refuse_in_listing(listing, model, start, self.catalog)
         small = [name for name in needed if not name.lower().endswith((".safetensors", ".gguf"))]
         names = names_under(small, model)
         if LAYA_CONFIG in names:
             self._require(listing, needed)
         if LAYA_CONFIG in names or TRANSFORMERS_CONFIG in names:
             folder = self._fetch(listing, [name for name in small if name.endswith("config.json")]) / model
-            refuse_by_config(self.repo, folder)
-            vet(folder)
+            refuse_by_config(self.repo, folder, names, self.catalog)
+            self.catalog.vet(folder)
             tile_shape(folder / TRANSFORMERS_CONFIG)
         self._require(listing, needed)
         if small:
@@ -69,7 +60,7 @@ class Wanted:
             self._require(listing, needed)
         weights = [name for name in needed if name not in small]
         path = placed(self._fetch(listing, weights), model, needed)
-        refuse_in_listing(listing, model, gguf_start(path))
+        refuse_in_listing(listing, model, gguf_start(path), self.catalog)
         return path
 
     def select(self, present: Collection[str]) -> tuple[str, list[str]]:
@@ -78,9 +69,10 @@ class Wanted:
             first = pick_gguf(self.repo, present, self.gguf)[0]
             return first, gguf_files(first, present)
         for subfolder in self.subfolders:
-            if needed := needed_files(present, subfolder):
+            needed = needed_files(present, subfolder, self.catalog.family_files)
+            if needed:
                 return subfolder, needed
-        refuse_by_files(self.repo, present)
+        refuse_by_files(self.repo, present, self.catalog)
         raise no_model(self.repo, self.subfolders[-1])
 
     def _require(self, listing: Listing, needed: list[str]) -> None:

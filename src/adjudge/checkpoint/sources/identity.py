@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from adjudge.checkpoint.cache import cache_root
-from adjudge.checkpoint.sources.layout import DECISION_FILES, needed_files
-from adjudge.checkpoint.sources.source import Location
+from adjudge.checkpoint.location import Location
+from adjudge.checkpoint.sources.layout import needed_files
 from adjudge.checkpoint.weights.gguf import part_names
 from adjudge.checkpoint.weights.safetensors import SHARD_INDEX
 
@@ -18,10 +18,10 @@ def model_digest(location: Location) -> str:
     """Covers every byte of the weights, the configs and the tokenizer."""
     folder = location.folder
     if location.file:
-        names = [*part_names(location.file.name), *DECISION_FILES]
+        names = [*part_names(location.file.name), *location.family_files]
     else:
         present = [path.relative_to(folder).as_posix() for pattern in ("*", "*/*") for path in folder.glob(pattern)]
-        names = needed_files(present, "")
+        names = needed_files(present, "", location.family_files)
         if SHARD_INDEX in names:
             names += sorted(path.name for path in folder.glob("*.safetensors"))
     digests = [_remembered_digest(folder / name) for name in names if (folder / name).is_file()]

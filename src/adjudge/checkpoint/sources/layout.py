@@ -4,24 +4,19 @@ import re
 from collections.abc import Collection
 from pathlib import PurePosixPath
 
+from adjudge.checkpoint.location import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    DECIDER_CONFIG,
+    GGUF_TOKENIZER_FILES,
+    LAYA_CONFIG,
+    TOKENIZER,
+    TOKENIZER_EXTRAS,
+    TRANSFORMERS_CONFIG,
+)
 from adjudge.checkpoint.weights.gguf import SPLIT_SUFFIX, part_names
 from adjudge.checkpoint.weights.safetensors import SHARD_INDEX, SINGLE_FILE
 from adjudge.errors import CheckpointError, quote
-
-LAYA_CONFIG = "rl_agent_config.json"
-TRANSFORMERS_CONFIG = "config.json"
-ADAPTER_CONFIG = "adapter_config.json"
-ADAPTER_WEIGHTS = "adapter_model.safetensors"
-DECIDER_CONFIG = "decider_config.json"
-KEV_HEAD = "head.pt"
-DECISION_FILES = (DECIDER_CONFIG, KEV_HEAD)
-TOKENIZER = "tokenizer.json"
-TOKENIZER_CONFIG = "tokenizer_config.json"
-GENERATION_CONFIG = "generation_config.json"
-SPECIAL_TOKENS = "special_tokens_map.json"
-TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
-TOKENIZER_EXTRAS = (TOKENIZER_CONFIG, SPECIAL_TOKENS, GENERATION_CONFIG, *TEMPLATE_FILES.values())
-GGUF_TOKENIZER_FILES = (TOKENIZER, TOKENIZER_CONFIG, TEMPLATE_FILES["default"])
 
 _LAYA_FILES = (LAYA_CONFIG, "encoder/config.json", "tokenizer/tokenizer.json", "tokenizer/tokenizer_config.json")
 _DEFAULT_QUANTS = ("Q4_K_M", "Q4_0", "Q8_0", "F16", "BF16")
@@ -34,7 +29,7 @@ _DRAFT_WORD = re.compile(rf"(?<![^\W_])({'|'.join(_DRAFT_KINDS)}|draft)(?![^\W_]
 _LISTED = 12
 
 
-def needed_files(present: Collection[str], subfolder: str) -> list[str]:
+def needed_files(present: Collection[str], subfolder: str, family_files: Collection[str]) -> list[str]:
     """The files that a model in `subfolder` needs, judged from the `present` ones. Empty when no model is there.
 
     Shards are left out: their index names them.
@@ -42,7 +37,7 @@ def needed_files(present: Collection[str], subfolder: str) -> list[str]:
     prefix = f"{subfolder}/" if subfolder else ""
     names = names_under(present, subfolder)
     weights = SHARD_INDEX if SHARD_INDEX in names and SINGLE_FILE not in names else SINGLE_FILE
-    optional = [name for name in (*TOKENIZER_EXTRAS, *DECISION_FILES) if name in names]
+    optional = [name for name in (*TOKENIZER_EXTRAS, *family_files) if name in names]
     if LAYA_CONFIG in names:
         needed = [*_LAYA_FILES, weights]
     elif is_adapter(names):

@@ -2,22 +2,16 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 
+from adjudge.checkpoint.location import ADAPTER_CONFIG, LAYA_CONFIG, TRANSFORMERS_CONFIG, Location
+from adjudge.checkpoint.sources.catalog import Catalog
 from adjudge.checkpoint.sources.copies import cached_copy
-from adjudge.checkpoint.sources.downloads import Vet, Wanted, no_model
+from adjudge.checkpoint.sources.downloads import Wanted, no_model
 from adjudge.checkpoint.sources.hub_errors import http_status
 from adjudge.checkpoint.sources.hubs import current_hub
-from adjudge.checkpoint.sources.layout import (
-    ADAPTER_CONFIG,
-    LAYA_CONFIG,
-    TRANSFORMERS_CONFIG,
-    gguf_name,
-    is_adapter,
-    only_gguf,
-    pick_gguf,
-)
+from adjudge.checkpoint.sources.layout import gguf_name, is_adapter, only_gguf, pick_gguf
 from adjudge.checkpoint.sources.unknown_families import (
     refuse_by_files,
     refuse_on_disk,
@@ -52,25 +46,19 @@ _REVISION = re.compile(r"\w[\w.-]{0,99}", re.ASCII)
 Source = str | os.PathLike[str]
 
 
-@dataclass(frozen=True)
-class Location:
-    name: str
-    folder: Path
-    file: Path | None = None  # the GGUF in `folder`, or its first part
-
-
-def locate(source: Source | None, variant: str | None, vet: Vet, refresh: bool = False) -> Location:
+def locate(source: Source | None, variant: str | None, catalog: Catalog, refresh: bool = False) -> Location:
     """Find a model's files, downloading them when no cache holds them all, or when `refresh` asks for the newest.
 
-    `vet` sees the folder before the weights are downloaded, and raises if the model is not worth the wait.
     An adapter gives the folder in which it is merged with its base.
     """
-    location = find(source, variant, vet, refresh)
-    base = find_base(location, vet, refresh)
-    return location if base is None else Location(location.name, merged_folder(location.folder, base))
+    location = find(source, variant, catalog, refresh)
+    base = find_base(location, catalog, refresh)
+    if base is None:
+        return location
+    return replace(location, folder=merged_folder(location.folder, base, location.family_files))
 
 
-def find_base(location: Location, vet: Vet, refresh: bool = False, chosen: Source | None = None) -> Path | None:
+def find_base(location: Location, catalog: Catalog, refresh: bool = False, chosen: Source | None = None) -> Path | None:
     """The folder of an adapter's base: the `chosen` one, or the one that it names. None for any other model."""
     if location.file or not is_adapter(_names(location.folder)):
         return None
@@ -80,7 +68,7 @@ def find_base(location: Location, vet: Vet, refresh: bool = False, chosen: Sourc
     if not source or (revision and not _REVISION.fullmatch(revision)):
         raise CheckpointError(f"the adapter {location.folder} does not name its base properly; {fix}")
     try:
-        base = find(source, None, vet, refresh, revision)
+        base = find(source, None, catalog, refresh, revision)
     except (CheckpointError, DownloadError) as error:
         raise type(error)(f"the base of {location.name}: {error}" + f", or {fix}" * (chosen is None)) from error
     if base.file or is_adapter(_names(base.folder)):
@@ -89,25 +77,29 @@ def find_base(location: Location, vet: Vet, refresh: bool = False, chosen: Sourc
 
 
 def find(
-    source: Source | None, variant: str | None, vet: Vet, refresh: bool = False, revision: str | None = None
+    source: Source | None, variant: str | None, catalog: Catalog, refresh: bool = False, revision: str | None = None
 ) -> Location:
     """`locate`, but an adapter is left as it is."""
-    location = _find(source, variant, vet, refresh, revision)
-    refuse_on_disk(location.folder, location.file)
-    return location
+    location = _find(source, variant, catalog, refresh, revision)
+    refuse_on_disk(location.folder, location.file, catalog)
+    return replace(location, family_files=catalog.family_files)
 
 
-def _find(source: Source | None, variant: str | None, vet: Vet, refresh: bool, revision: str | None) -> Location:
+def _find(
+    source: Source | None, variant: str | None, catalog: Catalog, refresh: bool, revision: str | None
+) -> Location:
     text = DEFAULT_MODEL if source is None else os.fspath(source)
     variant = None if variant is None else canonical_variant(variant)
-    if path := _existing(text):
-        return _local(path, variant, None)
+    path = _existing(text)
+    if path:
+        return _local(path, variant, None, catalog)
     is_gguf = text.lower().endswith(".gguf")
     if isinstance(source, os.PathLike) and not is_gguf:
         raise CheckpointError(f"the folder {quote(text, 200)} does not exist; give a repository id as a string")
     repo, _, gguf = text.rpartition(":") if ":" in text else (text, "", "")
-    if gguf and (path := _existing(repo)) and path.is_dir():
-        return _local(path, variant, gguf)
+    path = _existing(repo) if gguf else None
+    if path and path.is_dir():
+        return _local(path, variant, gguf, catalog)
     if is_gguf and not (gguf and _REPO_ID.fullmatch(repo)):
         raise CheckpointError(f"the file {quote(text, 200)} does not exist; for one on a hub, write owner/name:FILE")
     if not _REPO_ID.fullmatch(repo):
@@ -115,9 +107,9 @@ def _find(source: Source | None, variant: str | None, vet: Vet, refresh: bool, r
     if repo in _VERDICT_EXPORTS:
         repo, variant = DEFAULT_MODEL, variant or _VERDICT_EXPORTS[repo]
     name = repo.partition("/")[2]
-    wanted = Wanted(current_hub(revision or None), repo, _subfolders(name, variant), gguf or None)
+    wanted = Wanted(current_hub(revision or None), repo, _subfolders(name, variant), gguf or None, catalog)
     try:
-        path = (None if refresh else cached_copy(wanted, vet)) or wanted.download(vet)
+        path = (None if refresh else cached_copy(wanted)) or wanted.download()
     except DownloadError as error:
         if repo.startswith(DEFAULT_MODEL) and http_status(error):  # a hub that answers may deliver other models
             raise DownloadError(f"{error}. {_WITHOUT_LAYA}") from error
@@ -171,7 +163,7 @@ def _is_gguf(file: Path) -> bool:
         return content.read(len(MAGIC)) == MAGIC
 
 
-def _local(path: Path, variant: str | None, gguf: str | None) -> Location:
+def _local(path: Path, variant: str | None, gguf: str | None, catalog: Catalog) -> Location:
     if not path.is_dir():
         if _is_gguf(path):
             return _gguf(path, variant)
@@ -189,5 +181,5 @@ def _local(path: Path, variant: str | None, gguf: str | None) -> Location:
             f"{path} is one of Verdict's ONNX exports; use the checkpoint that it was made from: "
             f"{DEFAULT_MODEL}, with --variant multilingual for laya-multilingual"
         )
-    refuse_by_files(path, present)
+    refuse_by_files(path, present, catalog)
     raise no_model(str(path), subfolders[-1])

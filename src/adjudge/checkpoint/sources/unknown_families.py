@@ -9,13 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from adjudge.checkpoint.config import read_config
-from adjudge.checkpoint.sources.layout import (
-    DECISION_FILES,
-    LAYA_CONFIG,
-    TRANSFORMERS_CONFIG,
-    is_gguf_name,
-    names_under,
-)
+from adjudge.checkpoint.location import LAYA_CONFIG, TRANSFORMERS_CONFIG
+from adjudge.checkpoint.sources.catalog import Catalog
+from adjudge.checkpoint.sources.layout import is_gguf_name, names_under
 from adjudge.checkpoint.sources.listings import Listing
 from adjudge.errors import CheckpointError, quote
 
@@ -38,34 +34,37 @@ _FILES = {
 }
 _CONFIG_KEYS = {"modeling_overrides": "Base Labs", "decision_format": "vLLM Decision 2"}
 _FIX = "use Laya, Kev, decider, an NLI classifier or a chat model"
-_KNOWN_FILES = (*DECISION_FILES, LAYA_CONFIG)
 
 
-def refuse_on_disk(folder: Path, file: Path | None) -> None:
+def refuse_on_disk(folder: Path, file: Path | None, catalog: Catalog) -> None:
     """Judge a local model: a folder, or the GGUF `file` in it."""
-    if file is None or not gguf_decides(file, gguf_start(file)):
-        refuse_by_files(file or folder, [name for name in (*_FILES, *_KNOWN_FILES) if (folder / name).exists()])
-        refuse_by_config(file or folder, folder)
+    if file is None or not gguf_decides(file, gguf_start(file), catalog):
+        names = [name for name in (*_FILES, LAYA_CONFIG, *catalog.family_files) if (folder / name).exists()]
+        refuse_by_files(file or folder, names, catalog)
+        refuse_by_config(file or folder, folder, names, catalog)
 
 
-def refuse_in_listing(listing: Listing, model: str, start: bytes) -> None:
+def refuse_in_listing(listing: Listing, model: str, start: bytes, catalog: Catalog) -> None:
     """Judge the folder or GGUF `model` of a repository. `start` is a GGUF's beginning."""
     if not is_gguf_name(model):
-        refuse_by_files(listing.repo, names_under(listing.files, model))
-    elif not gguf_decides(f"{listing.repo}:{model}", start):
-        refuse_by_files(listing.repo, names_under(listing.files, model.rpartition("/")[0]) | listing.files)
+        refuse_by_files(listing.repo, names_under(listing.files, model), catalog)
+    elif not gguf_decides(f"{listing.repo}:{model}", start, catalog):
+        refuse_by_files(listing.repo, names_under(listing.files, model.rpartition("/")[0]) | listing.files, catalog)
 
 
-def refuse_by_files(where: object, names: Collection[str]) -> None:
+def refuse_by_files(where: object, names: Collection[str], catalog: Catalog) -> None:
     """`names` are relative to the model's folder. A family that runs is told by its own file, whatever lies beside."""
-    if any(name in names for name in _KNOWN_FILES):
+    if any(name in names for name in (LAYA_CONFIG, *catalog.family_files)):
         return
     for name, family in _FILES.items():
         if name in names:
             raise _unknown(where, family, f"it has {name}")
 
 
-def refuse_by_config(where: object, folder: Path) -> None:
+def refuse_by_config(where: object, folder: Path, names: Collection[str], catalog: Catalog) -> None:
+    """Judge a folder by the keys of its config, unless one of its files `names` is of a family that has been added."""
+    if any(name in names and name in _FILES for name in catalog.family_files):
+        return
     try:
         settings = read_config(folder / TRANSFORMERS_CONFIG, dict[str, Any])
     except CheckpointError:  # a model that needs this file reports it
@@ -75,19 +74,19 @@ def refuse_by_config(where: object, folder: Path) -> None:
             raise _unknown(where, family, f"its {TRANSFORMERS_CONFIG} has {key}")
 
 
-def gguf_decides(where: object, start: bytes) -> bool:
+def gguf_decides(where: object, start: bytes, catalog: Catalog) -> bool:
     """Whether the GGUF that begins with `start` names its own decision family. Raises if adjudge does not run that."""
     if _gguf_string(start, "adjudge.decision.family") is not None:
         return True
     family = _gguf_string(start, f"{_gguf_string(start, 'general.architecture')}.decision.type")
+    if family is None or family in catalog.gguf_types:
+        return family is not None
     if family == "laya":
         raise CheckpointError(f"{where} is a GGUF of the family 'laya', which runs only from safetensors; {_FIX}")
-    if family not in (None, "kev"):
-        raise CheckpointError(
-            f"{where} is not a decision model that adjudge can read: its family is {quote(family)}; "
-            "use a Kev, decider or chat model"
-        )
-    return family is not None
+    raise CheckpointError(
+        f"{where} is not a decision model that adjudge can read: its family is {quote(family)}; "
+        "use a Kev, decider or chat model"
+    )
 
 
 def gguf_start(file: Path) -> bytes:

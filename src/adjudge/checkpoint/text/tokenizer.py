@@ -1,82 +1,92 @@
-"""A checkpoint's tokenizer, set to encode bare text: no special tokens added, no padding, no truncation."""
+"""A model's tokens: text to ids, ids to bytes, the tokens that end a reply, and the chat template."""
 
-import codecs
-from functools import lru_cache, partial
+import re
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property, lru_cache, partial
 from itertools import groupby
 from pathlib import Path
-from typing import Any
 
 import tokenizers
 
-from adjudge.checkpoint.config import damaged, read_config, read_file
-from adjudge.errors import CheckpointError, first_line, quote
+from adjudge.checkpoint.text.chat_template import ChatTemplate
+from adjudge.checkpoint.text.gguf_tokenizer import SPACE
+from adjudge.errors import CheckpointError, RequestError, first_line, quote
 
 Ids = tuple[int, ...]
 
+# Many checkpoints name only the end of a document, or only the end of a turn.
+END_TOKENS = (
+    *("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>", "<end_of_turn>"),
+    *("</s>", "<｜end▁of▁sentence｜>"),
+)
+BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+# Byte-level BPE spells the bytes that do not print as the characters from U+0100 on.
+_UNPRINTABLE = (*range(0x21), *range(0x7F, 0xA1), 0xAD)
+_UNSPELL = {0x100 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
 # Only the batch call releases the GIL. It costs a hop to another thread, which a text of this length repays.
 _LONG_TEXT = 2_000
 _REMEMBERED_TEXTS = 4_096
-
-
-def read_tokenizer(path: Path) -> tokenizers.Tokenizer:
-    content = read_file(path).removeprefix(codecs.BOM_UTF8)
-    try:
-        tokenizer = tokenizers.Tokenizer.from_buffer(content)
-    except Exception as error:  # the library raises no narrower class
-        raise damaged(path, first_line(error)) from error
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
-    return tokenizer
-
-
-def encode_text(tokenizer: tokenizers.Tokenizer, path: Path, text: str, add_special: bool = False) -> Ids:
-    try:
-        if len(text) < _LONG_TEXT:
-            return tuple(tokenizer.encode(text, add_special_tokens=add_special).ids)
-        return tuple(tokenizer.encode_batch_fast([text], add_special_tokens=add_special)[0].ids)
-    except Exception as error:  # such as an unknown-token that the vocabulary lacks
-        raise CheckpointError(f"{path} cannot encode {quote(text)}: {first_line(error)}") from error
+_CHARACTERS_PER_TOKEN = 8  # twice that of prose, so this many for each allowed token is nearly always too many
+_SEAM_TOKENS = 64  # more than the tokens that cutting a text can add at the cut
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, vocabulary_size: int, literal: bool = False) -> None:
-        """With `literal`, the text of a special token is tokenized as any other text."""
-        self.literal = literal
-        self._folder = folder
-        self._path = folder / "tokenizer.json"
-        self._tokenizer = read_tokenizer(self._path)
-        self._tokenizer.encode_special_tokens = literal
-        if (size := self._tokenizer.get_vocab_size()) > vocabulary_size:
-            raise CheckpointError(
-                f"{self._path} does not match the model: it has {size:,} tokens and the model {vocabulary_size:,}"
-            )
-        # A cached method would make a cycle, and keep the tokenizer until the collector runs.
-        self._remembered = lru_cache(_REMEMBERED_TEXTS)(partial(encode_text, self._tokenizer, self._path))
+    """Wraps the library's tokenizer, which is set never to pad or truncate."""
 
-    def encode(self, text: str) -> Ids:
-        return encode_text(self._tokenizer, self._path, text)
+    def __init__(
+        self,
+        path: Path,
+        library: tokenizers.Tokenizer,
+        roles: Mapping[str, str] | None = None,
+        ends: Iterable[int | None] = (),
+        templates: Mapping[str, str] | None = None,
+        unused: Iterable[int] = (),
+        required_bos: int | None = None,
+    ) -> None:
+        """`roles` maps names such as `bos_token` to texts. `unused` are the ids that only pad the embedding table."""
+        roles = roles or {}
+        self.path = path
+        self.template = ChatTemplate(templates or {}, roles)
+        self._library, self._required_bos = library, required_bos
+        self._byte_level = library.decoder is not None and b"ByteLevel" in library.decoder.__getstate__()
+        added = library.get_added_tokens_decoder()
+        self.size: int = max(library.get_vocab_size(with_added_tokens=False), max(added, default=-1) + 1)
+        self._verbatim = dict.fromkeys(unused, b"") | {index: token.content.encode() for index, token in added.items()}
+        self._special = frozenset(index for index, token in added.items() if token.special)
+        self.bos_id = self.token_id(roles.get("bos_token", ""))
+        self.eos_id = self.token_id(roles.get("eos_token", ""))
+        usual = self._special.intersection(map(self.token_id, END_TOKENS))
+        self.end_ids = frozenset(token for token in (*ends, *usual, self.eos_id) if token is not None)
+        # A cached method would make a cycle, and keep the tokenizer until the collector runs.
+        self._remembered = lru_cache(_REMEMBERED_TEXTS)(partial(_encode, library, path))
+
+    def encode(self, text: str, add_special: bool = False) -> Ids:
+        """Return a text's ids. `add_special` adds what the tokenizer adds, such as BOS."""
+        return _encode(self._library, self.path, text, add_special)
 
     def encode_recurring(self, text: str) -> Ids:
         """`encode`, for text that request after request repeats, such as a question or an option."""
         return self._remembered(text) if len(text) < _LONG_TEXT else self.encode(text)
 
-    def special(self, *roles: str) -> list[tuple[str, int]]:
-        """The text and id of each role, such as `cls_token`. A model's own config can name the wrong ids."""
-        path = self._folder / "tokenizer_config.json"
-        config = read_config(path, dict[str, Any])
-        found = []
-        for role in roles:
-            entry = config.get(role)
-            text = entry.get("content") if isinstance(entry, dict) else entry
-            token = self._tokenizer.token_to_id(text) if isinstance(text, str) else None
-            if token is None:
-                raise CheckpointError(f"{path} does not match the tokenizer: {role} {quote(text)} is not a token")
-            found.append((str(text), token))
-        return found
+    def encode_literal(self, text: str) -> Ids:
+        """`encode`, but the text of a special token is read as any other text."""
+        ids = self.encode(text)
+        return ids if self._special.isdisjoint(ids) else _encode(self._literal_library, self.path, text)
+
+    def with_bos(self, ids: Ids) -> Ids:
+        """Return a prompt's ids, with BOS first if the model requires one and its chat template wrote none.
+
+        llama-server adds the BOS that a GGUF asks for, so exporters strip it from the template. In a folder the
+        template alone decides, as in transformers.
+        """
+        if self._required_bos is None or ids[:1] == (self._required_bos,):
+            return ids
+        return (self._required_bos, *ids)
 
     def pair_frame(self) -> tuple[Ids, Ids, Ids]:
-        """The special tokens that go before, between and after a pair of texts."""
-        pair = self._tokenizer.encode("a", "b")
+        """Return the special tokens that go before, between and after a pair of texts."""
+        pair = self._library.encode("a", "b")
         frame: list[Ids] = [(), (), ()]
         place = 0
         for added, run in groupby(zip(pair.ids, pair.special_tokens_mask, strict=True), key=lambda item: item[1]):
@@ -85,5 +95,71 @@ class Tokenizer:
             else:
                 place += 1
         if not all(frame):
-            raise CheckpointError(f"{self._path} has no template for a pair of texts, which a classifier needs")
+            raise CheckpointError(f"{self.path} has no template for a pair of texts, which a classifier needs")
         return frame[0], frame[1], frame[2]
+
+    def token_bytes(self, token: int) -> bytes:
+        """Return what a token adds to a text, which is nothing for an id that only pads the model's table."""
+        verbatim = self._verbatim.get(token)
+        if verbatim is not None:
+            return verbatim
+        piece: str = self._library.id_to_token(token) or ""
+        if self._byte_level:
+            try:
+                return piece.translate(_UNSPELL).encode("latin-1")
+            except UnicodeEncodeError:
+                return piece.encode()
+        byte = BYTE_TOKEN.fullmatch(piece)
+        return bytes.fromhex(byte[1]) if byte else piece.replace(SPACE, " ").encode()
+
+    def is_special(self, token: int) -> bool:
+        """Tell whether it is a control token. Markers that belong to a reply, such as `<think>`, usually are not."""
+        return token in self._special
+
+    def token_id(self, text: str) -> int | None:
+        """Return the id of the token that the vocabulary spells so."""
+        token: int | None = self._library.token_to_id(text)
+        return token
+
+    def to_json(self) -> str:
+        """Return the content of a tokenizer.json."""
+        return str(self._library.to_str())
+
+    @cached_property
+    def prefixes_space(self) -> bool:
+        """Whether it puts a space before a text's first word, as SentencePiece does."""
+        return b"".join(map(self.token_bytes, self.encode("a"))) == b" a"
+
+    @cached_property
+    def _literal_library(self) -> tokenizers.Tokenizer:
+        """A copy, since the setting belongs to a tokenizer, and ours must go on reading a prompt's markers."""
+        library = tokenizers.Tokenizer.from_str(self.to_json())
+        library.encode_special_tokens = True
+        return library
+
+
+def overlong_start(encode: Callable[[str], Ids], text: str, limit: int) -> tuple[int, int] | None:
+    """Find a start of the text that alone has over `limit` tokens, and return its characters and tokens.
+
+    So a text that is far too long is refused without tokenizing all of it.
+    """
+    characters = _CHARACTERS_PER_TOKEN * (limit + _SEAM_TOKENS)
+    while characters < len(text):
+        tokens = len(encode(text[:characters]))
+        if tokens > limit + _SEAM_TOKENS:
+            return characters, tokens
+        characters *= 4
+    return None
+
+
+def _encode(library: tokenizers.Tokenizer, path: Path, text: str, add_special: bool = False) -> Ids:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(f"the text has a lone surrogate at character {error.start}; send valid Unicode") from None
+    try:
+        if len(text) < _LONG_TEXT:
+            return tuple(library.encode(text, add_special_tokens=add_special).ids)
+        return tuple(library.encode_batch_fast([text], add_special_tokens=add_special)[0].ids)
+    except Exception as error:  # such as an unknown-token that the vocabulary lacks
+        raise CheckpointError(f"{path} cannot encode {quote(text)}: {first_line(error)}") from error

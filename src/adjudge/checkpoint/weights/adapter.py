@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from adjudge.checkpoint.config import damaged, read_config
-from adjudge.checkpoint.sources.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, KEV_HEAD, TRANSFORMERS_CONFIG
+from adjudge.checkpoint.location import ADAPTER_CONFIG, ADAPTER_WEIGHTS, KEV_HEAD, TRANSFORMERS_CONFIG
 from adjudge.checkpoint.weights.formats import PLAIN_FORMATS
 from adjudge.checkpoint.weights.pickles import read_pickle
 from adjudge.checkpoint.weights.safetensors import read_tensors

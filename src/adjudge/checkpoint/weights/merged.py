@@ -5,7 +5,7 @@ import json
 import logging
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +13,14 @@ import numpy as np
 
 from adjudge.checkpoint.cache import cache_root, fingerprint
 from adjudge.checkpoint.cache_entries import StampedFolder
-from adjudge.checkpoint.sources import layout
+from adjudge.checkpoint.location import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    GENERATION_CONFIG,
+    TOKENIZER,
+    TOKENIZER_EXTRAS,
+    TRANSFORMERS_CONFIG,
+)
 from adjudge.checkpoint.weights.adapter import Merged
 from adjudge.checkpoint.weights.safetensors import SINGLE_FILE, open_weights
 from adjudge.checkpoint.weights.tensor import STORAGE, Tensor
@@ -25,12 +32,12 @@ _VERSION = 1
 _log = logging.getLogger(__name__)
 
 
-def merged_folder(adapter: Path, base: Path) -> Path:
+def merged_folder(adapter: Path, base: Path, family_files: Sequence[str]) -> Path:
     """Built when it is absent, when a file of either input has changed, or when one of its own has."""
     adapter, base = adapter.resolve(), base.resolve()
     key = hashlib.sha256(bytes(adapter) + b"\0" + bytes(base)).hexdigest()[:16]
-    folder, copies = cache_root() / "merged" / key, _small_files(adapter, base)
-    inputs = fingerprint([*copies.values(), *adapter.glob(layout.ADAPTER_WEIGHTS), adapter / layout.ADAPTER_CONFIG])
+    folder, copies = cache_root() / "merged" / key, _small_files(adapter, base, family_files)
+    inputs = fingerprint([*copies.values(), *adapter.glob(ADAPTER_WEIGHTS), adapter / ADAPTER_CONFIG])
     inputs += fingerprint(sorted(base.glob("model*.safetensors*")))
     entry = StampedFolder(folder, "merged.json", _VERSION, inputs)
     if entry.is_current():
@@ -39,7 +46,7 @@ def merged_folder(adapter: Path, base: Path) -> Path:
 
     def write(draft: Path) -> None:
         _log.warning("merging %s into its base; the result is kept in %s", adapter, folder)
-        write_merged(draft, adapter, base)
+        write_merged(draft, adapter, base, family_files)
 
     try:
         entry.build(write)
@@ -49,19 +56,19 @@ def merged_folder(adapter: Path, base: Path) -> Path:
     return folder
 
 
-def write_merged(folder: Path, adapter: Path, base: Path) -> None:
+def write_merged(folder: Path, adapter: Path, base: Path, family_files: Sequence[str]) -> None:
     _write_weights(folder / SINGLE_FILE, Merged(open_weights(base), adapter))
-    for name, source in _small_files(adapter, base).items():
+    for name, source in _small_files(adapter, base, family_files).items():
         (folder / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(source, folder / name)
 
 
-def _small_files(adapter: Path, base: Path) -> dict[str, Path]:
+def _small_files(adapter: Path, base: Path, family_files: Sequence[str]) -> dict[str, Path]:
     """Where each file beside the weights comes from. A fine-tune's tokenizer may split text unlike its base's."""
-    tokenizer = adapter if (adapter / layout.TOKENIZER).exists() else base
-    places = dict.fromkeys((layout.TOKENIZER, *layout.TOKENIZER_EXTRAS), tokenizer)
-    places |= dict.fromkeys(layout.DECISION_FILES, adapter) | {layout.TRANSFORMERS_CONFIG: base}
-    places[layout.GENERATION_CONFIG] = adapter if (adapter / layout.GENERATION_CONFIG).exists() else base
+    tokenizer = adapter if (adapter / TOKENIZER).exists() else base
+    places = dict.fromkeys((TOKENIZER, *TOKENIZER_EXTRAS), tokenizer)
+    places |= dict.fromkeys(family_files, adapter) | {TRANSFORMERS_CONFIG: base}
+    places[GENERATION_CONFIG] = adapter if (adapter / GENERATION_CONFIG).exists() else base
     return {name: folder / name for name, folder in places.items() if (folder / name).exists()}
 
 

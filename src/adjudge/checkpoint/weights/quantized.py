@@ -18,7 +18,7 @@ import numpy as np
 
 from adjudge.checkpoint.cache import cache_root, fingerprint
 from adjudge.checkpoint.cache_entries import drafted, locked
-from adjudge.checkpoint.sources.source import Location
+from adjudge.checkpoint.location import Location
 from adjudge.checkpoint.weights.formats import FORMATS
 from adjudge.checkpoint.weights.mapping import map_file
 from adjudge.checkpoint.weights.tensor import Floats, Tensor

@@ -9,12 +9,12 @@ from msgspec import Meta
 from adjudge.decisions.questions import Question
 from adjudge.decisions.request import Request
 from adjudge.decisions.results import Answer, Result
-from adjudge.engine.deciding.dispatcher import Item
-from adjudge.engine.deciding.routing import Model
 from adjudge.errors import RequestError, explain_mismatch, quote
 from adjudge.generation.sampling import Sampling
 from adjudge.server.config import Limits
+from adjudge.server.dispatcher import Item
 from adjudge.server.registry import Registry
+from adjudge.tasks.decide.decider import Decider
 
 T = TypeVar("T")
 
@@ -60,7 +60,7 @@ class Call(msgspec.Struct):
         return sum([len(item[1].questions) for item in self.items if isinstance(item, tuple)])
 
 
-def lone(model: Model, request: Request, render: Callable[[Result, float], object]) -> Call:
+def lone(model: Decider, request: Request, render: Callable[[Result, float], object]) -> Call:
     return Call([(model, request)], lambda results, seconds: warned(render(results[0], seconds), request.warnings))
 
 
@@ -87,7 +87,7 @@ class Context(msgspec.Struct):
     sampling: Sampling
     system: str | None
 
-    def find(self, name: object) -> Model:
+    def find(self, name: object) -> Decider:
         if name is not None and not isinstance(name, str):
             raise RequestError('"model" must be a string')
         return self.registry.decider(name)

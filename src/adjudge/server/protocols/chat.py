@@ -80,7 +80,7 @@ def chat(content: object, context: Context) -> Call | TextChat:
         *map(fields.get, ("options", "levels", "claim")),
         guided.get("choice") if isinstance(guided, dict) else guided,
     ]
-    if context.registry.first_writer and all(field is None for field in asked):
+    if context.registry.first_generator and all(field is None for field in asked):
         return TextChat(fields, context)
     body = convert(content, ChatBody)
     model = context.find(body.model)

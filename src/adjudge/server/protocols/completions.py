@@ -6,11 +6,11 @@ from typing import Annotated, Any, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from adjudge.engine.generating.generation import Generation
 from adjudge.errors import RequestError
 from adjudge.generation.results import Completion, FinishReason, Logprob
 from adjudge.server.protocols.call import Context, as_object, convert
 from adjudge.server.protocols.text import Alternatives, TextBody, TextCall, TextUsage, finite
+from adjudge.tasks.generate.generation import Generation
 
 _DEFAULT_TOKENS = 16  # OpenAI's
 
@@ -63,7 +63,7 @@ class Completions(TextCall):
             self._prompts = body.prompt
         max_tokens = context.sampling.max_tokens or _DEFAULT_TOKENS if body.max_tokens is None else body.max_tokens
         sampling = body.sampling(context.sampling, max_tokens, body.logprobs)
-        super().__init__(context.registry.writer(body.model), as_object(content), body, sampling, len(self._prompts))
+        super().__init__(context.registry.generator(body.model), as_object(content), body, sampling, len(self._prompts))
         if self.count > (limit := context.limits.max_states):
             raise RequestError(f"the call asks for {self.count:,} completions, and --max-states is {limit:,}")
         self._echoes = bool(body.echo)
@@ -73,13 +73,13 @@ class Completions(TextCall):
     def generations(self) -> list[Generation]:
         generations: list[Generation] = []
         for prompt in self._prompts:
-            own = self.writer.complete(prompt, self.sampling, self.each)
+            own = self.generator.complete(prompt, self.sampling, self.each)
             if self._echoes:
                 ids, logprobs = own[0].prompt, list[Logprob]()
                 if self.sampling.logprobs is not None:
-                    self.first_jobs.append(self.writer.prompt_logprobs(ids, self.sampling, logprobs))
+                    self.first_jobs.append(self.generator.prompt_logprobs(ids, self.sampling, logprobs))
                 if not isinstance(prompt, str):
-                    prompt = b"".join(map(self.writer.vocabulary.token_bytes, ids)).decode(errors="replace")
+                    prompt = b"".join(map(self.generator.tokenizer.token_bytes, ids)).decode(errors="replace")
                 self._unechoed |= {len(generations) + index: (prompt, logprobs) for index in range(self.each)}
             generations += own
         return generations
@@ -87,7 +87,7 @@ class Completions(TextCall):
     def reply(self, completions: Sequence[Completion]) -> CompletionReply:
         choices = [self._choice(index, whole) for index, whole in enumerate(completions)]
         usage, warnings = self.usage(completions), self.warnings or UNSET
-        return CompletionReply(self.id, self.created, self.writer.name, choices, usage, warnings=warnings)
+        return CompletionReply(self.id, self.created, self.generator.name, choices, usage, warnings=warnings)
 
     def deltas(self, index: int, part: Completion) -> list[object]:
         choice = self._choice(index, part)

@@ -10,11 +10,11 @@ from adjudge.decisions.keys import STATE_NAMES, refuse_misnamed, unknown_keys
 from adjudge.decisions.questions import Question
 from adjudge.decisions.request import SYSTEM_ONE_KEYS, Request, build_request, parse_questions
 from adjudge.decisions.results import Answer, Result, Usage
-from adjudge.engine.deciding.dispatcher import Item, at_index
-from adjudge.engine.deciding.routing import Model
 from adjudge.errors import RequestError
+from adjudge.server.dispatcher import Item, at_index
 from adjudge.server.failures import ErrorReply, Refusal, describe
 from adjudge.server.protocols.call import Call, Content, Context, Controls, Warned, as_object, lone, warned
+from adjudge.tasks.decide.decider import Decider
 
 Share = Annotated[float, Meta(ge=0, le=1)]
 
@@ -153,7 +153,7 @@ def jev_confidence(kind: str, probabilities: Sequence[float]) -> float:
     return max(0.0, 1 - spread / (count * count // 4 / count))  # the mean distance of the levels from their middle
 
 
-def _item(content: object, context: Context) -> tuple[Model, Request]:
+def _item(content: object, context: Context) -> tuple[Decider, Request]:
     body = as_object(content)
     warnings = unknown_keys(body, _KEYS)
     questions = _questions(body, context, warnings)
@@ -172,7 +172,7 @@ def _questions(body: Mapping[str, Any], context: Context, warnings: list[str]) -
     return questions
 
 
-def _model(body: Mapping[str, Any], context: Context) -> Model:
+def _model(body: Mapping[str, Any], context: Context) -> Decider:
     """`task` is how clients of `laya.serve` ask for a variant when `model` names none."""
     name, task = body.get("model"), body.get("task")
     model = context.find(name)

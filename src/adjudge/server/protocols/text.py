@@ -10,14 +10,14 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from adjudge.engine.generating.generation import Generation
-from adjudge.engine.generating.writer import Writer
 from adjudge.engine.job import Job
 from adjudge.errors import RequestError, TokenBudgetError, quote
 from adjudge.generation.results import Completion, Logprob
 from adjudge.generation.sampling import MAX_LOGPROBS, Sampling
 from adjudge.generation.schemas import enforceable
 from adjudge.server.protocols.reply_format import ResponseFormat, reply_format
+from adjudge.tasks.generate.generation import Generation
+from adjudge.tasks.generate.generator import TextGenerator
 
 Alternatives = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
 
@@ -83,10 +83,10 @@ class TextCall(ABC):
     chunk_object: str
 
     def __init__(
-        self, writer: Writer, fields: Mapping[str, Any], body: TextBody, sampling: Sampling, prompts: int = 1
+        self, generator: TextGenerator, fields: Mapping[str, Any], body: TextBody, sampling: Sampling, prompts: int = 1
     ) -> None:
         """`body` is `fields`, checked."""
-        self.writer, self.sampling, self.streams = writer, sampling, bool(body.stream)
+        self.generator, self.sampling, self.streams = generator, sampling, bool(body.stream)
         self.each, self.count = body.n or 1, prompts * (body.n or 1)
         self.id, self.created = f"{self.id_prefix}-{secrets.token_hex(12)}", int(time.time())
         self.first_jobs: list[Job] = []  # what has to end before the reply starts
@@ -105,7 +105,7 @@ class TextCall(ABC):
         try:
             generations = self.generations()
         except TokenBudgetError as error:
-            raise overflow(error, f"{self.writer.context} tokens") from None
+            raise overflow(error, f"{self.generator.context} tokens") from None
         self.warnings += generations[0].warnings
         return generations
 
@@ -132,12 +132,12 @@ class TextCall(ABC):
 
     def logprobs(self, part: Completion) -> list[Logprob]:
         """The token that ends a reply is no part of its text."""
-        ends = () if self.sampling.ignore_eos else self.writer.vocabulary.end_ids
+        ends = () if self.sampling.ignore_eos else self.generator.tokenizer.end_ids
         return [each for each in part.logprobs if each.id not in ends]
 
     def _chunk(self, choices: list[object], usage: TextUsage | None) -> object:
         """The first chunk of a stream carries the warnings."""
-        head = {"id": self.id, "object": self.chunk_object, "created": self.created, "model": self.writer.name}
+        head = {"id": self.id, "object": self.chunk_object, "created": self.created, "model": self.generator.name}
         chunk: dict[str, object] = {**head, "choices": choices}
         if self._streams_usage:
             chunk["usage"] = usage

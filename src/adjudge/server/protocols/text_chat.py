@@ -6,13 +6,13 @@ from typing import Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
-from adjudge.engine.generating.generation import Generation
 from adjudge.errors import RequestError
 from adjudge.generation.conversation import Tool, ToolChoice, parse_conversation
 from adjudge.generation.messages import Message
 from adjudge.generation.results import Completion, FinishReason, Logprob
 from adjudge.server.protocols.call import Context, convert
 from adjudge.server.protocols.text import Alternatives, TextBody, TextCall, TextUsage, finite
+from adjudge.tasks.generate.generation import Generation
 
 
 class TextChatBody(TextBody, kw_only=True):
@@ -87,7 +87,7 @@ class TextChat(TextCall):
         max_tokens = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
         logprobs = body.top_logprobs or 0 if body.logprobs or body.top_logprobs else None
         sampling = body.sampling(context.sampling, max_tokens, logprobs)
-        super().__init__(context.registry.writer(body.model), content, body, sampling)
+        super().__init__(context.registry.generator(body.model), content, body, sampling)
         messages = body.messages
         if context.system and messages and messages[0].role not in ("system", "developer"):
             messages = [Message("system", context.system), *messages]
@@ -104,7 +104,7 @@ class TextChat(TextCall):
         self._unopened = set(range(self.count))
 
     def generations(self) -> list[Generation]:
-        return self.writer.chat(self._conversation, self.sampling, self.each)
+        return self.generator.chat(self._conversation, self.sampling, self.each)
 
     def reply(self, completions: Sequence[Completion]) -> TextChatReply:
         choices = []
@@ -113,7 +113,7 @@ class TextChat(TextCall):
             message = ReplyMessage("assistant", content, whole.reasoning or None, _calls(whole))
             choices.append(TextChatChoice(index, message, self._logprobs(whole), whole.finish_reason))
         usage, warnings = self.usage(completions), self.warnings or UNSET
-        return TextChatReply(self.id, self.created, self.writer.name, choices, usage, warnings=warnings)
+        return TextChatReply(self.id, self.created, self.generator.name, choices, usage, warnings=warnings)
 
     def deltas(self, index: int, part: Completion) -> list[object]:
         def choice(delta: object, logprobs: ChatLogprobs | None = None, reason: str | None = None) -> object:

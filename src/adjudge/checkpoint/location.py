@@ -1,0 +1,26 @@
+"""Where a model's files are, and what they are called."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+LAYA_CONFIG = "rl_agent_config.json"
+TRANSFORMERS_CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+DECIDER_CONFIG = "decider_config.json"
+KEV_HEAD = "head.pt"
+TOKENIZER = "tokenizer.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+GENERATION_CONFIG = "generation_config.json"
+SPECIAL_TOKENS = "special_tokens_map.json"
+TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
+TOKENIZER_EXTRAS = (TOKENIZER_CONFIG, SPECIAL_TOKENS, GENERATION_CONFIG, *TEMPLATE_FILES.values())
+GGUF_TOKENIZER_FILES = (TOKENIZER, TOKENIZER_CONFIG, TEMPLATE_FILES["default"])
+
+
+@dataclass(frozen=True)
+class Location:
+    name: str
+    folder: Path
+    file: Path | None = None  # the GGUF in `folder`, or its first part
+    family_files: tuple[str, ...] = field(default=(), compare=False)  # that belong to the model, where they exist

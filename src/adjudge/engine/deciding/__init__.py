@@ -1,1 +1,0 @@
-"""Requests to answers: deciders, and the threads and queues that serve them."""

@@ -1,1 +1,0 @@
-"""The thread that drives a decoder, and what is submitted to it."""

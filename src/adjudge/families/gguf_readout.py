@@ -1,0 +1,65 @@
+"""How a GGUF names its family and stores that family's readout.
+
+llama.cpp refuses a tensor that it does not know, so adjudge puts all of a readout in metadata. Under
+`adjudge.decision.` are `version`, `family`, `settings` (JSON) and any float arrays of the family's own.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from adjudge.checkpoint.weights.gguf import Gguf, read_gguf
+from adjudge.errors import CheckpointError, first_line, quote
+
+_PREFIX = "adjudge.decision."
+_VERSION = 1
+
+
+class _Stored(msgspec.Struct):
+    family: str
+    settings: str
+
+
+def stated_family(file: Path) -> str | None:
+    """Return the family that a GGUF names, in adjudge's metadata or in llama.cpp's."""
+    gguf = read_gguf(file)
+    with reading_readout(file):
+        family = stored_readout(gguf).get("family", gguf.metadata.get(f"{llama_cpp_prefix(gguf)}type"))
+    return None if family is None else str(family)
+
+
+def stored_readout(gguf: Gguf) -> dict[str, Any]:
+    """Return what `readout_metadata` wrote, which is nothing in another converter's file."""
+    stored = metadata_under(gguf, _PREFIX)
+    if stored:
+        version = stored.get("version")
+        if str(version) != str(_VERSION):
+            raise ValueError(f"its format has version {quote(version)}; upgrade adjudge, or convert the model again")
+        msgspec.convert(stored, _Stored)
+    return stored
+
+
+def readout_metadata(family: str, settings: object, **arrays: list[float]) -> dict[str, Any]:
+    values = {"version": _VERSION, "family": family, "settings": msgspec.json.encode(settings).decode(), **arrays}
+    return {_PREFIX + key: value for key, value in values.items()}
+
+
+def llama_cpp_prefix(gguf: Gguf) -> str:
+    return f"{gguf.metadata.get('general.architecture')}.decision."
+
+
+def metadata_under(gguf: Gguf, prefix: str) -> dict[str, Any]:
+    return {key.removeprefix(prefix): gguf.metadata[key] for key in gguf.metadata if key.startswith(prefix)}
+
+
+@contextmanager
+def reading_readout(path: Path) -> Iterator[None]:
+    """Report a bad value in the block as a fault of that file."""
+    try:
+        yield
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        problem = f"is not a decision model that adjudge can read: {first_line(error)[:200]}"
+        raise CheckpointError(f"{path} {problem}") from error

@@ -1,0 +1,1 @@
+"""Opening sources as running models: the table of families, and the loader."""

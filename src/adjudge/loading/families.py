@@ -1,0 +1,59 @@
+"""The table of families, and telling a model's family from its files."""
+
+from pathlib import Path
+
+from adjudge.checkpoint.location import Location
+from adjudge.checkpoint.sources.catalog import Catalog
+from adjudge.errors import CheckpointError, quote
+from adjudge.families.chat import ChatModel
+from adjudge.families.decider import DeciderFamily
+from adjudge.families.family import EncoderFamily, Family
+from adjudge.families.gguf_readout import stated_family
+from adjudge.families.kev import Kev
+from adjudge.families.laya import Laya
+from adjudge.families.nli import Nli
+
+# The first that recognises a model has it. `ChatModel` takes any language model, and `Nli` whatever is left.
+FAMILIES: list[type[Family]] = [
+    Kev,
+    DeciderFamily,
+    ChatModel,
+    Laya,
+    Nli,
+]
+
+
+def family_of(location: Location) -> type[Family]:
+    """Return the family that a GGUF names, or else the first that recognises the files."""
+    stated = stated_family(location.file) if location.file else None
+    if stated is None:
+        return next(family for family in FAMILIES if family.recognises(location))
+    for family in FAMILIES:
+        if stated == family.gguf_type:
+            return family
+    problem = f"is not a decision model that adjudge can read: its family is {quote(stated)}"
+    raise CheckpointError(f"{location.file} {problem}; use a Kev, decider or chat model")
+
+
+def open_family(location: Location, literal_text: bool = False) -> Family:
+    """Read and check all of a model's files. Nothing runs yet."""
+    return family_of(location)(location, literal_text)
+
+
+def open_encoder(folder: Path, literal_text: bool = False) -> EncoderFamily:
+    """`open_family`, for a folder that is known to hold an encoder."""
+    family = open_family(Location(folder.name, folder), literal_text)
+    assert isinstance(family, EncoderFamily)
+    return family
+
+
+def check_configs(folder: Path) -> None:
+    """Raise unless the folder's configs describe a model that adjudge runs. It needs no weights."""
+    family_of(Location("", folder)).check_configs(folder)
+
+
+def catalog() -> Catalog:
+    """Return what finding and downloading a model must know of the families."""
+    files = sorted({name for family in FAMILIES for name in family.files})  # digests depend on this order
+    gguf_types = [family.gguf_type for family in FAMILIES if family.gguf_type]
+    return Catalog(check_configs, tuple(files), tuple(gguf_types))

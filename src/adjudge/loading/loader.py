@@ -1,0 +1,195 @@
+"""From sources to running models: find the files, open their family, start engines, and wrap the tasks."""
+
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from adjudge.backends import check_system
+from adjudge.checkpoint.sources.source import Source, locate
+from adjudge.decisions.calibration import Calibration, read_calibration
+from adjudge.engine.cores import CoreLock
+from adjudge.engine.engine import Engine
+from adjudge.engine.packed import PackedBatcher
+from adjudge.engine.paged import PagedBatcher
+from adjudge.errors import DeviceError, FileError, RequestError, SettingError, quote
+from adjudge.families.causal import CausalFamily
+from adjudge.families.family import EncoderFamily, Family
+from adjudge.loading.families import catalog, open_family
+from adjudge.loading.precision import CPU_DEVICES, open_plan
+from adjudge.settings import DEFAULT_CONTEXT, Settings
+from adjudge.tasks.decide.adaptive import Adaptive, measure_margin
+from adjudge.tasks.decide.calibrated import Calibrated
+from adjudge.tasks.decide.decider import Decider, past_context
+from adjudge.tasks.decide.routing import AUTO, ROUTED_VARIANTS, LanguageRouter
+from adjudge.tasks.decide.windows import Windowed
+from adjudge.tasks.generate.generator import TextGenerator
+
+ModelSource = tuple[Source | None, str | None]  # a source and a variant
+
+
+@dataclass(frozen=True, eq=False)
+class LoadedModel:
+    """The tasks that a model can do. They share its weights and engines."""
+
+    decider: Decider
+    generator: TextGenerator | None = None
+    parts: tuple["LoadedModel", ...] = ()  # the checkpoints that it routes to, in the order of ROUTED_VARIANTS
+
+    @property
+    def name(self) -> str:
+        return self.decider.name
+
+    def require_generator(self) -> TextGenerator:
+        if self.generator is None:
+            raise RequestError(f"{self.name} is a decision model and cannot generate text; use a language model")
+        return self.generator
+
+    def close(self) -> None:
+        self.decider.close()
+
+
+def load_model(
+    source: Source | None, variant: str | None, settings: Settings, calibration: Calibration | None = None
+) -> LoadedModel:
+    return load_models([(source, variant)], settings, calibration)[0]
+
+
+def load_models(
+    sources: Sequence[ModelSource],
+    settings: Settings,
+    calibration: Calibration | None = None,
+    names: Sequence[str] = (),
+) -> list[LoadedModel]:
+    """Load each checkpoint once, however many sources lead to it. A failure closes all that was started.
+
+    `calibration` stands in for the settings' file, on a machine that lacks it. `names` rename the first models.
+    """
+    if calibration is None and settings.calibration is not None:
+        calibration = read_calibration(Path(settings.calibration))
+    check_system(settings.device)
+    families: dict[Path, Family] = {}
+    wanted = [_open_families(source, variant, settings, families) for source, variant in sources]
+    if calibration:
+        _check_model(calibration, list(families.values()), settings)
+    chosen_names = dict(zip(wanted, names, strict=False))
+    # A decoder's steps are so short that it would lose most of its time to another engine's spinning threads.
+    has_decoder = any(isinstance(family, CausalFamily) for family in families.values())
+    shared = CoreLock() if has_decoder and len(families) > 1 else None
+    with ExitStack() as started:
+        models: dict[tuple[Family, ...], LoadedModel] = {}
+        for family in families.values():
+            name = chosen_names.get((family,), family.location.name)
+            models[family,] = _start(name, family, settings, calibration, shared, started)
+        for key in wanted:
+            if key not in models:
+                multilingual, english = (models[family,] for family in key)
+                name = chosen_names.get(key, f"{english.decider.family.location.name}-{AUTO}")
+                router = LanguageRouter(name, english.decider, multilingual.decider)
+                models[key] = LoadedModel(router, parts=(multilingual, english))
+        started.pop_all()
+    return [models[key] for key in wanted]
+
+
+def start_model(family: Family, settings: Settings) -> LoadedModel:
+    """Run a family that is already open, with no calibration."""
+    with ExitStack() as started:
+        model = _start(family.location.name, family, settings, None, None, started)
+        started.pop_all()
+    return model
+
+
+def choose_context(family: Family, settings: Settings) -> int:
+    """Return the longest sequence that the model will take. Unless a decoder's is set, it is enough for `max_len`."""
+    name, most, max_len = family.location.name, family.max_positions, settings.max_len or 0
+    context = most
+    if isinstance(family, CausalFamily):
+        usual = min(family.usual_max_len or DEFAULT_CONTEXT, most, settings.cache_tokens or sys.maxsize)
+        keeps_usual = family.generates and max_len <= DEFAULT_CONTEXT
+        context = settings.context or (usual if keeps_usual else max(max_len, usual, 2))
+        if context > most:
+            raise SettingError(f"context is {context:,}, and {name} reads at most {most:,} tokens")
+        if (settings.cache_tokens or context) < context:
+            raise SettingError(f"cache_tokens is {settings.cache_tokens:,}, and must hold one context of {context:,}")
+    if max_len > context:
+        raise SettingError(past_context(name, family, context, max_len))
+    return context
+
+
+def _open_families(
+    source: Source | None, variant: str | None, settings: Settings, opened: dict[Path, Family]
+) -> tuple[Family, ...]:
+    """Return a source's family, or for `auto` the multilingual and the English one. New ones are added to `opened`."""
+    families = []
+    for each in ROUTED_VARIANTS if variant == AUTO else (variant,):
+        location = locate(source, each, catalog())
+        path = (location.file or location.folder).resolve()
+        if path not in opened:
+            opened[path] = open_family(location, settings.literal_text)
+        families.append(opened[path])
+    if len(set(families)) < len(families):
+        problem = f"{families[0].location.name} has no english variant to route to"
+        raise SettingError(f"{problem}; leave out --variant {AUTO}")
+    return tuple(families)
+
+
+def _check_model(calibration: Calibration, families: list[Family], settings: Settings) -> None:
+    """Raise unless the calibration belongs to one of the models."""
+    if all(family.digest != calibration.model_digest for family in families):
+        raise FileError(
+            f"{settings.calibration} was fitted for the model {quote(calibration.model)}, and the files of "
+            f"{families[0].location.name} differ; use that model, or run `adjudge calibrate` again"
+        )
+
+
+def _start(
+    name: str,
+    family: Family,
+    settings: Settings,
+    calibration: Calibration | None,
+    cores: CoreLock | None,
+    started: ExitStack,
+) -> LoadedModel:
+    """Start one checkpoint's engines, which `started` can close, and wrap its decider from the inside out."""
+    context = choose_context(family, settings)
+    modes = [settings]
+    if settings.precision == "adaptive" and settings.device in CPU_DEVICES:
+        modes = [replace(settings, device="cpu", precision=precision) for precision in ("int8", "fp32")]
+        cores = cores or CoreLock()
+    engines = []
+    for mode in modes:
+        engines.append(_start_engine(family, mode, context, cores))
+        started.callback(engines[-1].close)
+    fast, exact = engines[0], engines[-1]
+
+    decider = Decider(name, family, fast, settings, context)
+    if settings.long == "windows":
+        decider = Windowed(decider)
+    uncalibrated = decider
+    if calibration:
+        decider = Calibrated(decider, calibration)
+    if exact is not fast:
+        decider = Adaptive(decider, exact, measure_margin(uncalibrated, exact))
+    if calibration and calibration.model_digest == family.digest:
+        calibration.check(settings.calibration, decider.precision, decider.budgets)
+
+    if isinstance(family, CausalFamily) and family.generates:  # on the exact engine, since no token is ever rerun
+        return LoadedModel(decider, TextGenerator(name, family.decoder, family.tokenizer, exact, context))
+    return LoadedModel(decider)
+
+
+def _start_engine(family: Family, settings: Settings, context: int, cores: CoreLock | None) -> Engine:
+    location = family.location
+    batcher: PackedBatcher | PagedBatcher
+    if isinstance(family, EncoderFamily):
+        batcher = PackedBatcher(open_plan(family.plan, location, settings), settings.scheduling)
+    else:
+        assert isinstance(family, CausalFamily)
+        try:
+            [executor] = open_plan(family.trace(context), location, replace(settings, replicas=1))
+        except MemoryError:
+            fix = "lower --context, or use a smaller quantization"
+            raise DeviceError(f"{location.name} is too large for memory; {fix}") from None
+        batcher = PagedBatcher(executor, settings.scheduling, settings.cache_tokens, settings.prefix_cache)
+    return Engine(batcher, cores if batcher.executors[0].backend == "cpu" else None)

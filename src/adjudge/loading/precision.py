@@ -1,0 +1,56 @@
+"""Opening a checkpoint's plan in the precision that was asked for. `int8` on a CPU first rounds its weights."""
+
+from dataclasses import replace
+
+from adjudge.backends import open_executors
+from adjudge.backends.coreml import open_coreml
+from adjudge.backends.executor import Executor
+from adjudge.checkpoint.location import Location
+from adjudge.checkpoint.weights.quantized import BLOCK_VALUES, quantized_copies
+from adjudge.checkpoint.weights.tensor import Tensor
+from adjudge.errors import DeviceError
+from adjudge.plan import ops
+from adjudge.plan.ops import Plan, RowKind, multiplied_weights
+from adjudge.settings import Settings
+
+CPU_DEVICES = ("auto", "cpu")  # where only a CPU has the mode
+
+
+def open_plan(plan: Plan, location: Location, settings: Settings) -> list[Executor]:
+    """Return an executor for each replica."""
+    device, precision, threads, replicas = settings.device, settings.precision, settings.threads, settings.replicas
+    if device == "coreml":  # it keeps what it compiles, for each checkpoint
+        return open_coreml(plan, precision, threads, replicas, location)
+    if precision == "int8" and device in CPU_DEVICES:
+        plan, device = _with_int8_weights(plan, location), "cpu"
+    return open_executors(plan, device, precision, threads, replicas)
+
+
+def _with_int8_weights(plan: Plan, location: Location) -> Plan:
+    if any(weight.quantized for op in plan.ops for weight in multiplied_weights(op)):
+        return plan  # a quantized file runs as stored
+    routers = {op.x.buffer for op in plan.ops if isinstance(op, ops.Route)}
+    rounded = [op for op in plan.ops if _gains(op) and op.out.buffer not in routers]
+    matrices = [*dict.fromkeys(tensor for op in rounded for tensor in op.tensors if len(tensor.shape) == 2)]
+    if not matrices:
+        problem = f"none of its layers has a multiple of {BLOCK_VALUES} inputs"
+        raise DeviceError(f"{location.name} has no int8 mode, since {problem}; use --precision fp32")
+    copies = dict(zip(matrices, quantized_copies(location, matrices), strict=True))
+    changed = {op: _with_weights(op, copies) for op in rounded}
+    return replace(plan, ops=tuple(changed.get(op, op) for op in plan.ops))
+
+
+def _gains(op: ops.Op) -> bool:
+    """Tell whether to round an op. One on the selected tokens alone costs little, and its error would be felt most."""
+    weights = multiplied_weights(op)
+    return op.out.rows is RowKind.TOKENS and bool(weights) and all(w.shape[1] % BLOCK_VALUES == 0 for w in weights)
+
+
+def _with_weights(op: ops.Op, copies: dict[Tensor, Tensor]) -> ops.Op:
+    if isinstance(op, ops.Experts):
+        gate, up, down = (tuple(copies[matrix] for matrix in stack) for stack in (op.gate, op.up, op.down))
+        return replace(op, gate=gate, up=up, down=down)
+    if isinstance(op, ops.Linear):
+        return replace(op, weight=copies[op.weight], gate=op.gate and copies[op.gate])
+    assert isinstance(op, ops.HeadLinear)
+    return replace(op, weight=copies[op.weight])

@@ -1,0 +1,1 @@
+"""Generating: a prompt or a chat in, text out."""
