@@ -16,7 +16,7 @@ from adjudge.decisions.request import parse_request
 from adjudge.loading.loader import load_model
 from adjudge.settings import Settings
 from adjudge.tables.answering import LocalAnswerer
-from adjudge.tables.batch import Batch
+from adjudge.tables.batch import TableRun
 from adjudge.tables.columns import Columns
 from adjudge.tables.inputs import Inputs
 from adjudge.tables.stream import UNROUNDED
@@ -51,7 +51,9 @@ def main():
 
         def batch():
             start = time.perf_counter()
-            Batch(LocalAnswerer(Columns(Inputs(table, asked), Settings()), model)).run(output, False, lambda *_: None)
+            TableRun(LocalAnswerer(Columns(Inputs(table, asked), Settings()), model)).run(
+                output, False, lambda *_: None
+            )
             return time.perf_counter() - start
 
         print(f"{model.name} ({model.digest[:8]}) on {model.executor.device}")

@@ -14,7 +14,7 @@ from adjudge.errors import CheckpointError
 from adjudge.models.architectures import ARCHITECTURES as CONFIGS
 from adjudge.models.decoder import check_decoder_config, is_decoder
 from adjudge.models.decoders.gguf_names import ROPE_SETTINGS, SETTINGS, gguf_name
-from adjudge.models.decoders.rope import Rope
+from adjudge.models.decoders.rope import RopeConfig
 from adjudge.plan.ops import CachedAttention, Linear, RowKind
 from tests.models.running import IDS, logits, opened, stepper
 from tests.support.decoders import ARCHITECTURES, random_decoder
@@ -230,7 +230,7 @@ def loads_or_is_refused(path):
 def test_hostile_configs(folders, tmp_path_factory, data):
     architecture, values = data.draw(st.sampled_from(list(ARCHITECTURES))), st.sampled_from([*HOSTILE, None, {}])
     changes = data.draw(st.dictionaries(st.sampled_from(CONFIGS[architecture].__struct_fields__), values, max_size=2))
-    rope = data.draw(st.dictionaries(st.sampled_from(Rope.__struct_fields__), values, max_size=1))
+    rope = data.draw(st.dictionaries(st.sampled_from(RopeConfig.__struct_fields__), values, max_size=1))
     scaling = {"rope_type": data.draw(st.sampled_from(["linear", "llama3", "yarn"])), "factor": 2} | rope
     target = tmp_path_factory.getbasetemp() / f"hostile-{architecture}"
     loads_or_is_refused(edited(folders[architecture], target, **{"rope_scaling": scaling} | changes))

@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 import pytest
 
 from adjudge.errors import AdjudgeError
-from adjudge.server.config import Config
+from adjudge.server.config import ServerConfig
 from adjudge.server.run import run
 from adjudge.settings import Settings
 from tests.server.bodies import assert_refused
@@ -132,4 +132,4 @@ def test_a_uvicorn_that_lacks_a_private_part_is_refused_before_loading(monkeypat
     else:
         monkeypatch.delattr(target)
     with pytest.raises(AdjudgeError, match=rf"cannot run on uvicorn .* has no {name}"):
-        run([(str(tmp_path / "absent"), None)], (), Settings(), Config(port=0))
+        run([(str(tmp_path / "absent"), None)], (), Settings(), ServerConfig(port=0))

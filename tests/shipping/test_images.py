@@ -5,7 +5,7 @@ from importlib.metadata import version
 
 import pytest
 
-from adjudge.server.config import Config
+from adjudge.server.config import ServerConfig
 from tests.server.process import HOST, Server
 from tests.shipping import dockerfile
 from tests.shipping.environments import Environment, check_server
@@ -46,7 +46,7 @@ def test_an_image_runs_as_a_user_who_owns_the_cache_volume(name):
     user = int(image.one("USER"))  # Kubernetes can tell only from a number that it is not root
     assert user > 0 and f"--owner {user} {image.one('VOLUME')}" in image.all("RUN")[-1]
     assert image.variables("ENV")["HOME"] == image.one("VOLUME") == "/cache"
-    assert int(image.one("EXPOSE")) == Config.port
+    assert int(image.one("EXPOSE")) == ServerConfig.port
 
 
 @pytest.mark.full

@@ -78,7 +78,7 @@ def test_a_batch_that_finds_no_memory_leaves_the_executor_usable(adapter, embedd
 def test_the_cause_of_an_abort_is_taken_from_wgpus_last_words(monkeypatch):
     words = "Error in wgpuDevicePoll: Validation Error\n\nCaused by:\n  Parent device is lost\n\nnote: run with"
     change_worker(monkeypatch, f"    def run(self): script['os'].write(2, {words.encode()}); script['os']._exit(134)")
-    with closing(connection.Connection("A GPU")) as worker, pytest.raises(DeviceError) as caught:
+    with closing(connection.WorkerConnection("A GPU")) as worker, pytest.raises(DeviceError) as caught:
         worker.call("run")
     assert str(caught.value).startswith("A GPU was lost (Parent device is lost);")
 

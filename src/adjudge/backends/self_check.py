@@ -32,7 +32,8 @@ def check_against_cpu(executors: Sequence[Executor], threads: int | None) -> Non
         expected = _results(cpu, batches)
     for executor in executors:
         for ours, theirs in zip(_results(executor, batches), expected, strict=True):
-            if not (difference := _difference(ours, theirs)) <= _TOLERANCES[executor.precision]:  # NaN fails too
+            difference = _difference(ours, theirs)
+            if not difference <= _TOLERANCES[executor.precision]:  # NaN fails too
                 problem = f"its results are {difference:.1%} away from the CPU's"
                 raise DeviceError(f"{executor.device} failed its self-check: {problem}")
 
@@ -41,7 +42,8 @@ def _require_room(executor: Executor) -> None:
     """A decoder needs one full context, and a slot to spare for a prefix."""
     plan, context = executor.plan, executor.plan.inputs[POSITIONS]
     needed = pages_for(context) * executor.page_bytes + 2 * 4 * slot_floats(plan)
-    if needed and (free := executor.free_memory()) is not None and free < needed:
+    free = executor.free_memory() if needed else None
+    if free is not None and free < needed:
         problem = f"has too little free memory for a context of {context:,} tokens"
         raise DeviceError(f"{executor.device} {problem}; free some, or lower --context")
 
@@ -55,7 +57,8 @@ def _results(executor: Executor, batches: list[Batch]) -> list[Floats]:
 def _chunks(plan: Plan) -> list[Batch]:
     rng, batches = np.random.default_rng(0), []
     for step in _STEPS:
-        if count := len(range(step.start, min(step.stop, plan.inputs[POSITIONS]))):
+        count = len(range(step.start, min(step.stop, plan.inputs[POSITIONS])))
+        if count:
             ids = rng.integers(plan.inputs[IDS], size=(CHECK_CACHE.slots, count)).tolist()
             chunks = [Chunk(own, step.start, (i, i + len(ids)), range(count), i) for i, own in enumerate(ids)]
             batches.append(pack_chunks(plan, CHECK_CACHE, chunks))
@@ -63,15 +66,15 @@ def _chunks(plan: Plan) -> list[Batch]:
 
 
 def _rows(plan: Plan) -> Batch:
-    rng, rows = np.random.default_rng(0), []
+    rng, sequences = np.random.default_rng(0), []
     for length in _LENGTHS:
         inputs = {name: rng.integers(limit, size=length, dtype=np.int32) for name, limit in plan.inputs.items()}
         inputs[POSITIONS] = np.arange(length, dtype=np.int32) % plan.inputs[POSITIONS]
-        rows.append(TokenSequence(range(0, length, 5), **inputs))
-    return pack(plan, rows)
+        sequences.append(TokenSequence(range(0, length, 5), **inputs))
+    return pack(plan, sequences)
 
 
 def _difference(ours: Floats, theirs: Floats) -> float:
-    """That of the median row. On random tokens, a trained model magnifies rounding a hundredfold in a few rows."""
+    """Return the median row's error. On random tokens, a trained model magnifies rounding in a few rows."""
     squares = np.median(np.square(ours - theirs).sum(axis=1))
     return float(np.sqrt(squares / max(np.square(theirs).sum(axis=1).mean(), 1e-30)))

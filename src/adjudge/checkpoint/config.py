@@ -8,7 +8,7 @@ import msgspec
 
 from adjudge.errors import CheckpointError, first_line
 
-Settings = TypeVar("Settings")
+Schema = TypeVar("Schema")
 
 Size = Annotated[int, msgspec.Meta(ge=1, le=2**24)]
 Positive = Annotated[float, msgspec.Meta(gt=0, le=1e30)]
@@ -16,7 +16,7 @@ Positive = Annotated[float, msgspec.Meta(gt=0, le=1e30)]
 _LFS_POINTER = b"version https://git-lfs"
 
 
-def read_config(path: Path, schema: type[Settings]) -> Settings:
+def read_config(path: Path, schema: type[Schema]) -> Schema:
     content = read_file(path)
     try:
         # The standard parser, because Python programs write these files and may put NaN in them.

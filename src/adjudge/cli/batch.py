@@ -45,7 +45,7 @@ def batch(
     cluster = chosen_cluster(ray, replicas)
     settings, inputs = flags.settings(), tables.open_inputs(source, questions, text_column, encoding, sheet)
 
-    from adjudge.tables.batch import Batch, check_output
+    from adjudge.tables.batch import TableRun, check_output
     from adjudge.tables.columns import Columns
     from adjudge.tables.estimate import estimate
 
@@ -56,7 +56,7 @@ def batch(
             found = estimate(inputs, model)
         return print_json(asdict(found)) if json else _show_estimate(found)
     with _answerer(flags, source, Columns(inputs, settings), cluster) as answerer:
-        job, start = Batch(answerer), time.monotonic()
+        job, start = TableRun(answerer), time.monotonic()
         try:
             with tables.progress() as progress:
                 summary = job.run(output, resume, progress)

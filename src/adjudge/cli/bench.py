@@ -15,7 +15,7 @@ from adjudge.cli.options import Json, ModelFlags, option, with_model_flags
 from adjudge.cli.output import print_json, print_table
 from adjudge.decisions.samples import sample_requests
 from adjudge.errors import RequestError, SettingError
-from adjudge.measuring.modes import Mode, compare_modes
+from adjudge.measuring.modes import ModeReport, compare_modes
 from adjudge.measuring.speed import measure, measure_generation
 
 _UNROUNDED = 12
@@ -79,7 +79,7 @@ def bench(
         _print_modes(compared)
 
 
-def _print_modes(modes: list[Mode]) -> None:
+def _print_modes(modes: list[ModeReport]) -> None:
     rows = [
         (
             *(mode.precision, f"{mode.questions_per_second:,.1f}", f"{mode.speedup:.2f}x"),

@@ -45,7 +45,8 @@ def calibrate(
     from adjudge.tables.output import CALIBRATION, replacing
 
     inputs.protect(output, kind=CALIBRATION)
-    calibrating.require_rows(rows := read_labels(inputs), max_error)
+    rows = read_labels(inputs)
+    calibrating.require_rows(rows, max_error)
     with tables.unrounded_model(flags, source) as model, tables.progress() as progress:
         found = observe(inputs, rows, model, progress)
     calibration = calibrating.calibrate(model, found, max_error)

@@ -31,5 +31,6 @@ def chosen_cluster(address: str | None, replicas: int | None) -> Cluster | None:
         if replicas is not None:
             raise SettingError("--replicas needs --ray; add it, or use serve's --data-parallel within one process")
         return None
-    (cluster := Cluster(address, replicas)).prepare()
+    cluster = Cluster(address, replicas)
+    cluster.prepare()
     return cluster

@@ -67,14 +67,16 @@ def _show(question: "QuestionReport", calibrated: bool) -> None:
         f"(95% interval {accuracy.low:.1%} to {accuracy.high:.1%})",
         f"the commonest label alone gets {question.baseline:.1%}; calibration error {question.calibration_error:.1%}",
     ]
-    if wrong := question.automated_mistakes:
+    wrong = question.automated_mistakes
+    if wrong:
         lines.append(
             f"{wrong.total:,} need no review, with an error of {wrong.value:.1%} ({wrong.low:.1%} to {wrong.high:.1%})"
         )
     elif calibrated:
         lines.append("every answer needs review")
     print_lines(*lines, *(f"warning: {warning}" for warning in question.warnings), "")
-    if (count := len(question.options)) <= _WIDEST_MATRIX:
+    count = len(question.options)
+    if count <= _WIDEST_MATRIX:
         matrix = [(name, *counts) for name, counts in zip(question.options, question.confusion, strict=True)]
         print_table(matrix, ["Label \\ answer", *map(visible, question.options)], range(1, count + 1))
         print_lines("")

@@ -11,10 +11,10 @@ import typer
 from adjudge.cli.info import info
 from adjudge.cli.options import DECISION_FLAGS, SOURCES, ModelFlags, agreed, one_model, option, switch, with_model_flags
 from adjudge.cli.serve import api_key_from_environment
-from adjudge.cli.terminal import Session
+from adjudge.cli.terminal import TerminalChat
 from adjudge.errors import RequestError, SettingError
 from adjudge.generation.sampling import Sampling
-from adjudge.server.config import Config
+from adjudge.server.config import ServerConfig
 
 _MAX_TOKENS = 256
 _SYSTEM = "You are a helpful assistant."
@@ -46,11 +46,12 @@ def generate(
     device: Annotated[str | None, option("NAME", "auto, cpu or cuda[:N]. [default: cpu]")] = None,
     describe: Annotated[bool, switch("--info", "swllm.cpp's name for `adjudge info`.")] = False,
     server: Annotated[bool, switch("--server", "`adjudge serve`, with these sampling flags as its defaults.")] = False,
-    host: Annotated[str, option("ADDRESS", "With --server.")] = Config.host,
-    port: Annotated[int, option("N", "With --server.")] = Config.port,
+    host: Annotated[str, option("ADDRESS", "With --server.")] = ServerConfig.host,
+    port: Annotated[int, option("N", "With --server.")] = ServerConfig.port,
 ) -> None:
     """Generate text with a language model, or chat with it."""
-    if (source := one_model(source, flags.model)) is None:
+    source = one_model(source, flags.model)
+    if source is None:
         raise SettingError("name a language model, as the first argument or with --model")
     chosen = agreed("device", device or "auto", cuda=gpu and not (device or "").startswith("cuda:"), cpu=cpu)
     flags = replace(flags, source=source, model=None, device="cpu" if chosen == "auto" and not device else chosen)
@@ -75,7 +76,7 @@ def generate(
     elif server:
         from adjudge.server.run import run  # no other use pays for the server's libraries
 
-        config = Config(host, port, api_key_from_environment(), sampling=sampling, system=system)
+        config = ServerConfig(host, port, api_key_from_environment(), sampling=sampling, system=system)
         run([(source, None)], (), flags.settings(), config)
     else:
         with closing(flags.load()) as loaded:
@@ -83,7 +84,7 @@ def generate(
             generator = loaded.require_generator()
             if system is None and (generator.is_chat_model or interactive):
                 system = _SYSTEM
-            session = Session(generator, sampling, None if no_chat_template else system, not no_thinking)
+            session = TerminalChat(generator, sampling, None if no_chat_template else system, not no_thinking)
             if prompt is not None or not interactive:
                 session.answer("Hello" if prompt is None else prompt)
             if interactive:

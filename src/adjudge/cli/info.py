@@ -25,7 +25,8 @@ from adjudge.version import __version__
 def info(source: ModelArgument = None, model: ModelOption = None, variant: Variant = None, json: Json = False) -> None:
     """Describe this machine and, if one is named, a model."""
     report: dict[str, Any] = {"version": __version__, "cpu": _describe_cpu(), "gpus": _describe_gpus()}
-    if (source := one_model(source, model)) is not None or variant is not None:
+    source = one_model(source, model)
+    if source is not None or variant is not None:
         report["model"] = _describe_model(source, variant)
     if json:
         print_json(report)

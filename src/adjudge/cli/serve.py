@@ -11,7 +11,7 @@ from adjudge.cli.cluster import Address, Replicas, chosen_cluster
 from adjudge.cli.options import ModelFlags, option, switch
 from adjudge.engine.batcher import QueueOrder, Scheduling
 from adjudge.errors import SettingError
-from adjudge.server.config import Config, Limits
+from adjudge.server.config import Limits, ServerConfig
 
 _KEY_VARIABLES = ("ADJUDGE_API_KEY", "LAYA_API_KEY")
 
@@ -31,12 +31,14 @@ def serve(
         list[str] | None, option("NAME", f"Of the first model: {', '.join(VARIANTS)} or auto. Repeat it for several.")
     ] = None,
     served_model_name: Annotated[list[str] | None, option("NAME", "What clients call a model. One for each.")] = None,
-    host: Annotated[str, option("ADDRESS", "0.0.0.0 serves other machines too.")] = Config.host,
-    port: Annotated[int, option("N", "0 picks a free one.")] = Config.port,
+    host: Annotated[str, option("ADDRESS", "0.0.0.0 serves other machines too.")] = ServerConfig.host,
+    port: Annotated[int, option("N", "0 picks a free one.")] = ServerConfig.port,
     api_key: Annotated[str | None, option("KEY", f"Require this bearer token. [default: ${_KEY_VARIABLES[0]}]")] = None,
     cors_origin: Annotated[list[str] | None, option("URL", "Let its pages call the server. Repeatable.")] = None,
     no_access_log: Annotated[bool, switch("--no-access-log", "Do not log each request.")] = False,
-    metrics_prefix: Annotated[str, option("NAME", "`verdict` keeps Verdict's dashboards.")] = Config.metrics_prefix,
+    metrics_prefix: Annotated[
+        str, option("NAME", "`verdict` keeps Verdict's dashboards.")
+    ] = ServerConfig.metrics_prefix,
     policy: Annotated[QueueOrder, typer.Option(help="Order of arrival, or lower `priority` first.")] = "fcfs",
     data_parallel: Annotated[int, option("N", "Replicas, which split the threads or the GPUs.")] = 1,
     max_batch_size: Annotated[int, option("N", "Requests in one batch.")] = 32,
@@ -78,13 +80,14 @@ def serve(
     )
     if api_key is None:
         api_key = api_key_from_environment()
-    config = Config(host, port, api_key, tuple(cors_origin or ()), not no_access_log, metrics_prefix, limits)
+    config = ServerConfig(host, port, api_key, tuple(cors_origin or ()), not no_access_log, metrics_prefix, limits)
     first, *others = [*(source or ()), *(model or ())] or [DEFAULT_MODEL]
     wanted: list[tuple[str, str | None]] = [(first, name) for name in variant or ()] or [(first, None)]
     wanted += [(other, None) for other in others]
 
     # No other command pays for the libraries of the server, or of Ray.
-    if cluster := chosen_cluster(ray, replicas):
+    cluster = chosen_cluster(ray, replicas)
+    if cluster:
         from adjudge.cluster import serving
 
         serving.run(cluster, wanted, served_model_name or (), settings, config)

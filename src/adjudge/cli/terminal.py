@@ -19,7 +19,7 @@ _EXITS = ("/exit", "/quit", "exit", "quit")
 _log = logging.getLogger("adjudge")
 
 
-class Session:
+class TerminalChat:
     def __init__(self, generator: TextGenerator, sampling: Sampling, system: str | None, shows_thoughts: bool) -> None:
         """Without a `system` prompt, not even an empty one, there is no chat template either."""
         self._generator, self._sampling, self._system, self._shows_thoughts = (
@@ -88,7 +88,8 @@ class Session:
         room = min(self._sampling.max_tokens or 0, self._generator.context // 2)
         for first in range(len(self._turns)):
             with suppress(TokenBudgetError):
-                if (generation := self._generation(self._turns[first:], question)).most_tokens >= room:
+                generation = self._generation(self._turns[first:], question)
+                if generation.most_tokens >= room:
                     break
         else:
             first, generation = len(self._turns), self._generation([], question)

@@ -65,11 +65,14 @@ class ClusterAnswerer:
         yield from zip(self._cells(places, progress), records, strict=False)
 
     def _cells(self, places: range, progress: Callable[[int], None]) -> Iterator[Cells]:
-        progress(done := 0)
+        done = 0
+        progress(done)
         if places:
             with _reported():
                 for block in self._dataset(places).iter_batches(batch_size=None, batch_format="pyarrow"):
-                    progress(done := done + len(rows := _unpack(block)))
+                    rows = _unpack(block)
+                    done = done + len(rows)
+                    progress(done)
                     yield from rows
         if done != len(places):
             raise FileError(f"{self.columns.inputs.table.path} changed during the run; run it again")

@@ -15,11 +15,11 @@ from ray.exceptions import RayError, RayTaskError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
-from adjudge.cluster.replica import Forwarded, Route
+from adjudge.cluster.replica import Forwarded, ReplicaRoute
 from adjudge.errors import AdjudgeError, OverloadedError
 from adjudge.server.answering import Translate
 from adjudge.server.body import receive_body
-from adjudge.server.config import Config
+from adjudge.server.config import ServerConfig
 from adjudge.server.exchange import Exchange, Handler, Reply, encode
 from adjudge.server.failures import device_lost
 from adjudge.server.metrics import CONTENT_TYPE, replies_family
@@ -31,7 +31,7 @@ _HEALTH_SECONDS = 0.5  # for replicas to answer `/health`, and between asking th
 
 
 class Forwarding:
-    def __init__(self, handle: DeploymentHandle, replicas: int, config: Config) -> None:
+    def __init__(self, handle: DeploymentHandle, replicas: int, config: ServerConfig) -> None:
         self._handle, self._answer = handle, handle.options(method_name="answer", stream=True)
         self._config, self._capacity, self._forwarded = config, replicas * config.limits.queue_cap, 0
         self._health: Reply = next(self._answer.remote(Forwarded("health")))
@@ -68,7 +68,8 @@ class Forwarding:
         families = [replies_family(self._config.metrics_prefix, self.replies), *self._process.collect()]
         reports = await self._ask_all("metrics", _STATUS_SECONDS)
         families += [family for report in reports if isinstance(report, list) for family in report]
-        (registry := CollectorRegistry()).register(_Merged(families))
+        registry = CollectorRegistry()
+        registry.register(_Merged(families))
         return Reply(generate_latest(registry), content_type=CONTENT_TYPE)
 
     async def models(self, _: Exchange) -> Reply:
@@ -84,14 +85,15 @@ class Forwarding:
                 return list(await self._handle.broadcast(method).results_async(return_exceptions=True))
         return []
 
-    async def _post(self, route: Route, exchange: Exchange) -> Reply:
+    async def _post(self, route: ReplicaRoute, exchange: Exchange) -> Reply:
         body = await receive_body(exchange.receive, exchange.headers, self._config.limits)
         headers = {b"content-encoding": exchange.headers.get(b"content-encoding", b"")}
         return await self._forward(Forwarded(route, {}, headers, body))
 
     async def _forward(self, request: Forwarded) -> Reply:
         self._check_room()
-        reply: Reply = await anext(parts := self._parts(request))
+        parts = self._parts(request)
+        reply: Reply = await anext(parts)
         if reply.rest is None:
             await parts.aclose()
         else:
@@ -130,7 +132,8 @@ class _Merged(Collector):
     def __init__(self, families: list[Metric]) -> None:
         self._by_name: dict[str, Metric] = {}
         for family in families:
-            if (first := self._by_name.setdefault(family.name, family)) is not family:
+            first = self._by_name.setdefault(family.name, family)
+            if first is not family:
                 first.samples += family.samples
 
     def collect(self) -> list[Metric]:

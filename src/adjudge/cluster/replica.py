@@ -16,14 +16,14 @@ from starlette.types import Message
 from adjudge.cluster.session import Session
 from adjudge.errors import AdjudgeError
 from adjudge.server.answering import Translate
-from adjudge.server.config import Config
+from adjudge.server.config import ServerConfig
 from adjudge.server.exchange import Exchange, Handler, Reply
 from adjudge.server.failures import device_lost
-from adjudge.server.registry import Registry, Wanted
+from adjudge.server.registry import Registry, ServedSource
 from adjudge.server.run import tune_process
 from adjudge.server.service import LocalService
 
-Route = Translate | str  # a protocol, or the name of one of the service's other handlers
+ReplicaRoute = Translate | str  # a protocol, or the name of one of the service's other handlers
 
 _LOOPBACK = "127.0.0.1"
 
@@ -31,7 +31,7 @@ _LOOPBACK = "127.0.0.1"
 class Forwarded(msgspec.Struct):
     """All that a handler reads of a request. The API key stays at the front."""
 
-    route: Route
+    route: ReplicaRoute
     path_params: dict[str, Any] = {}
     headers: dict[bytes, bytes] = {}
     body: bytes = b""
@@ -41,7 +41,9 @@ class Forwarded(msgspec.Struct):
 
 
 class Replica:
-    def __init__(self, session: Session, wanted: Sequence[Wanted], names: Sequence[str], config: Config) -> None:
+    def __init__(
+        self, session: Session, wanted: Sequence[ServedSource], names: Sequence[str], config: ServerConfig
+    ) -> None:
         node = ray.util.get_node_ip_address()
         with session.loading() as settings:
             if node == _LOOPBACK:
@@ -89,7 +91,7 @@ class Replica:
             family.samples = [sample._replace(labels=sample.labels | self._labels) for sample in family.samples]
         return families
 
-    def _make_handler(self, route: Route) -> Handler:
+    def _make_handler(self, route: ReplicaRoute) -> Handler:
         return getattr(self._service, route) if isinstance(route, str) else self._service.answering(route)
 
 

@@ -19,8 +19,8 @@ from adjudge.cluster import LOCAL, Cluster
 from adjudge.cluster.forwarding import Forwarding
 from adjudge.cluster.replica import Replica
 from adjudge.cluster.session import connected, remote_failure, silence
-from adjudge.server.config import Config
-from adjudge.server.registry import Wanted
+from adjudge.server.config import ServerConfig
+from adjudge.server.registry import ServedSource
 from adjudge.server.run import bind, listen
 from adjudge.settings import Settings
 
@@ -29,7 +29,9 @@ _HEALTH_SECONDS = 2  # between Serve's checks of a replica, and so until a dead 
 _DRAIN_SECONDS = 0.1  # between a stopping replica's looks at its requests, of which the front has left none
 
 
-def run(cluster: Cluster, wanted: Sequence[Wanted], names: Sequence[str], settings: Settings, config: Config) -> None:
+def run(
+    cluster: Cluster, wanted: Sequence[ServedSource], names: Sequence[str], settings: Settings, config: ServerConfig
+) -> None:
     """Returns after SIGTERM or Ctrl-C."""
     silence("ray.serve")
     with bind(config) as listener, connected(cluster, settings) as session:
@@ -63,7 +65,8 @@ def _deployed(application: serve.Application, name: str, lasting: bool) -> Itera
     finally:
         if lasting:
             serve.delete(name)
-            if not (status := serve.status()).applications and not status.proxies:
+            status = serve.status()
+            if not status.applications and not status.proxies:
                 sys.stdout = io.StringIO()  # until `connected` ends: Ray would report the controller's end as a failure
                 serve.shutdown()
 

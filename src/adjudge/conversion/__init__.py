@@ -14,7 +14,7 @@ from adjudge.conversion.output import require_place, scratch_beside
 from adjudge.conversion.settings import gguf_settings
 from adjudge.conversion.tensors import gguf_tensors
 from adjudge.conversion.tokens import gguf_vocabulary
-from adjudge.conversion.writer import Progress, write_gguf
+from adjudge.conversion.writer import WriteProgress, write_gguf
 from adjudge.errors import CheckpointError, SettingError, quote
 from adjudge.families.causal import CausalFamily
 from adjudge.loading.families import catalog, open_family
@@ -31,7 +31,7 @@ def convert(
     base: Source | None = None,
     overwrite: bool = False,
     check: bool = True,
-    progress: Progress = lambda written, total: None,
+    progress: WriteProgress = lambda written, total: None,
 ) -> Comparison | None:
     """`output` appears only when it is whole and has passed the check."""
     if kind.upper() not in TYPES:
@@ -60,7 +60,7 @@ def convert(
     return comparison
 
 
-def _write(file: Path, source: Location, weights: Merged, kind: str, progress: Progress) -> None:
+def _write(file: Path, source: Location, weights: Merged, kind: str, progress: WriteProgress) -> None:
     family = open_family(source)
     assert isinstance(family, CausalFamily)
     config = family.decoder.config

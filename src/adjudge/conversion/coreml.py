@@ -37,8 +37,10 @@ def export(
     plan = open_encoder(location.folder).plan
     description = describe(plan, location, "fp16" if precision == "fp16" else "fp32", buckets)
     with scratch_beside(output) as scratch:
-        write_package(package := scratch / f"model{SUFFIX}", plan, description)
-        if checked := check and runtime.is_available():
+        package = scratch / f"model{SUFFIX}"
+        write_package(package, plan, description)
+        checked = check and runtime.is_available()
+        if checked:
             runtime.compile_package(package, scratch / COMPILED)
             open_compiled(plan, description, scratch / COMPILED, None, 1)[0].close()
         _require_place(output, overwrite)

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from adjudge.errors import CheckpointError
-from adjudge.models.decoders.config import Config
+from adjudge.models.decoders.config import DecoderConfig
 from adjudge.models.decoders.deepseek_v3 import DeepseekV3
 from adjudge.models.decoders.gguf_names import FIELD_KEYS, GATING_FUNCTIONS
 from adjudge.models.decoders.minimax_m2 import MiniMaxM2
@@ -16,18 +16,20 @@ from adjudge.models.decoders.qwen3_5 import Qwen35, Qwen35Moe
 _IMAGE_AXES = [11, 11, 10]  # Qwen3.5's share of the angles for each. llama.cpp insists on them, even for text
 
 
-def gguf_settings(config: Config) -> dict[str, Any]:
-    if lost := _inexpressible(config):
+def gguf_settings(config: DecoderConfig) -> dict[str, Any]:
+    lost = _inexpressible(config)
+    if lost:
         raise CheckpointError(f"GGUF cannot describe this model's {lost}; run it from its safetensors checkpoint")
     fields = msgspec.structs.asdict(config) | {"num_nextn_predict_layers": None, "v_head_dim": config.head_size}
     fields |= _rope(config) | _own(config)
-    if scoring := fields.get("scoring_func"):
+    scoring = fields.get("scoring_func")
+    if scoring:
         fields["scoring_func"] = next(code for code, name in GATING_FUNCTIONS.items() if name == scoring)
     prefix = config.gguf_architecture
     return {f"{prefix}.{key}": fields[field] for field, key in FIELD_KEYS.items() if fields.get(field) is not None}
 
 
-def _rope(config: Config) -> dict[str, Any]:
+def _rope(config: DecoderConfig) -> dict[str, Any]:
     rope, gain = config.rope, _extra_gain(config)
     names = {"linear": ["rope_type", "factor"]}
     names["yarn"] = [*names["linear"], "original_max_position_embeddings", "beta_fast", "beta_slow"]
@@ -35,14 +37,14 @@ def _rope(config: Config) -> dict[str, Any]:
     return fields | {name: getattr(rope, name) for name in ("rope_theta", *names.get(str(rope.rope_type), ()))}
 
 
-def _extra_gain(config: Config) -> float:
+def _extra_gain(config: DecoderConfig) -> float:
     """What is left of RoPE's gain after the part that a reader derives from the other settings."""
     rope = config.rope
     derives = rope.rope_type == "yarn" and not (isinstance(config, DeepseekV3) and rope.mscale_all_dim)
     return rope.gain / (rope.yarn_gain(1) if derives else 1)
 
 
-def _own(config: Config) -> dict[str, Any]:
+def _own(config: DecoderConfig) -> dict[str, Any]:
     """The inverse of each architecture's `adapt_gguf`."""
     match config:
         case Qwen35() | Qwen35Moe():
@@ -69,7 +71,7 @@ def _own(config: Config) -> dict[str, Any]:
     return {}
 
 
-def _inexpressible(config: Config) -> str | None:
+def _inexpressible(config: DecoderConfig) -> str | None:
     """A setting that llama.cpp would lose in silence."""
     rope, layers = config.rope, range(config.num_hidden_layers)
     if rope.rope_type == "yarn" and not rope.truncate:

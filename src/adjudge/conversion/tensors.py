@@ -12,7 +12,7 @@ from adjudge.checkpoint.weights.adapter import Merged, bare_name
 from adjudge.checkpoint.weights.tensor import Floats
 from adjudge.checkpoint.weights.writing import row_runs
 from adjudge.models.blocks import rope_periods
-from adjudge.models.decoders.config import Config
+from adjudge.models.decoders.config import DecoderConfig
 from adjudge.models.decoders.deepseek_v3 import DeepseekV3
 from adjudge.models.decoders.gguf_names import ROPE_DIVISORS, gguf_name
 from adjudge.models.decoders.qwen3_5 import Qwen35, Qwen35Moe
@@ -31,7 +31,7 @@ class Output:
     pieces: Iterable[Floats]  # whole rows, in order. Each is computed when it is reached, once
 
 
-def gguf_tensors(config: Config, weights: Merged) -> Iterator[Output]:
+def gguf_tensors(config: DecoderConfig, weights: Merged) -> Iterator[Output]:
     if config.rope.rope_type == "llama3":
         size, theta = config.rotary_dim or 0, config.rope.rope_theta or 0
         divisors = np.asarray(1 / rope_periods(theta, size) / config.rope.frequencies(size), np.float32)
@@ -39,9 +39,11 @@ def gguf_tensors(config: Config, weights: Merged) -> Iterator[Output]:
     stacks: dict[str, dict[int, str]] = {}
     for stored in sorted(weights.tensors, key=_by_numbers):
         name = ("model." * (not stored.startswith("lm_head.")) + bare_name(stored)).replace("block_sparse_moe", "mlp")
-        if (layer := _LAYER.match(name)) and int(layer[1]) >= config.num_hidden_layers:
+        layer = _LAYER.match(name)
+        if layer and int(layer[1]) >= config.num_hidden_layers:
             continue
-        if expert := _EXPERT.fullmatch(name):
+        expert = _EXPERT.fullmatch(name)
+        if expert:
             stacks.setdefault(f"{expert[1]}.{_EXPERT_PARTS.get(expert[3], expert[3])}", {})[int(expert[2])] = stored
         elif _is_used(config, name):
             yield from _outputs(config, weights, name, stored)
@@ -53,7 +55,7 @@ def _by_numbers(name: str) -> str:
     return re.sub(r"\d+", lambda number: number[0].zfill(6), name)
 
 
-def _is_used(config: Config, name: str) -> bool:
+def _is_used(config: DecoderConfig, name: str) -> bool:
     """Opening the decoder has refused every stranger but those that it ignores, such as a vision tower."""
     try:
         return bool(gguf_name(config.gguf_architecture, name))
@@ -68,7 +70,7 @@ def _stack(name: str, weights: Merged, experts: list[str]) -> Output:
     )
 
 
-def _outputs(config: Config, weights: Merged, name: str, stored: str) -> Iterator[Output]:
+def _outputs(config: DecoderConfig, weights: Merged, name: str, stored: str) -> Iterator[Output]:
     shape = weights.tensors[stored].shape
 
     def output(name: str, shape: tuple[int, ...], change: Callable[[Floats], Any], rows: Order | None = None) -> Output:

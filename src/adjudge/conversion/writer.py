@@ -13,7 +13,7 @@ from adjudge.checkpoint.weights.formats import FORMATS
 from adjudge.checkpoint.weights.writing import require_range, require_space
 from adjudge.conversion.tensors import Output
 
-Progress = Callable[[int, int], object]  # bytes written, and bytes in all
+WriteProgress = Callable[[int, int], object]  # bytes written, and bytes in all
 
 # Small, and a rounding error in them changes which experts run or what a recurrent layer keeps.
 _EXACT = ("ffn_gate_inp.weight", "ffn_gate_inp_shexp.weight", "ssm_conv1d.weight")
@@ -21,7 +21,12 @@ _VOCABULARY_TABLES = ("token_embd.weight", "output.weight")
 
 
 def write_gguf(
-    path: Path, architecture: str, metadata: Mapping[str, Any], tensors: Sequence[Output], kind: str, progress: Progress
+    path: Path,
+    architecture: str,
+    metadata: Mapping[str, Any],
+    tensors: Sequence[Output],
+    kind: str,
+    progress: WriteProgress,
 ) -> None:
     writer, formats = gguf.GGUFWriter(path, architecture), [_format(tensor, kind) for tensor in tensors]
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind}"])

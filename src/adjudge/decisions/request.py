@@ -67,7 +67,7 @@ def parse_request(body: object) -> Request:
 def build_request(
     state: object, questions: tuple[Question, ...], controls: Mapping[Any, Any], warnings: Sequence[str] = ()
 ) -> Request:
-    """`controls` is a body of any protocol: they all name budgets, priority and language alike."""
+    """Validate a state and its controls. `controls` is a body of any protocol: all name those alike."""
     state = plain(state)
     _require(state)
     allow_truncation = plain(controls.get("allow_truncation"))
@@ -91,7 +91,8 @@ def parse_questions(definitions: object, warn: Callable[[str], object] = _log.wa
         raise RequestError('"questions" must be an object that maps an id to each question')
     questions: dict[str, Question] = {}
     for key, definition in definitions.items():
-        if not isinstance(plain(key), str | int) or not (name := as_text(key, "a question id")).strip():
+        name = as_text(key, "a question id") if isinstance(plain(key), str | int) else ""
+        if not name.strip():
             raise RequestError(f"the question id {quote(key)} must be a string that is not blank")
         if name in questions:
             raise RequestError(f"the question id {quote(name)} appears twice; give each question its own")
@@ -107,7 +108,7 @@ def _require(state: object) -> None:
 
 
 def _language(body: Mapping[Any, Any], key: str) -> str | None:
-    """The primary tag of a code such as `de-AT` or `en_US.UTF-8`, unless it names no language."""
+    """Return the primary tag of a code such as `de-AT` or `en_US.UTF-8`, unless it names no language."""
     code = plain(body.get(key))
     if code is None:
         return None

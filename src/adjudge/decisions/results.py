@@ -40,7 +40,7 @@ class Answer(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Cut(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Tokens that truncation took from one question's row."""
+    """Tokens that truncation took from one question's sequence."""
 
     state: int = 0
     instructions: int = 0
@@ -57,7 +57,7 @@ class CollapsedOptions(msgspec.Struct, frozen=True):
 
 class Usage(msgspec.Struct, frozen=True, omit_defaults=True):
     input_tokens: int
-    """The length of all rows after cutting. Each row holds its own copy of the state."""
+    """The length of all sequences after cutting. Each holds its own copy of the state."""
     output_tokens: int
     state_tokens: int | None = None
     """The state's length before cutting."""

@@ -31,7 +31,8 @@ def as_stored(path: Path, content: object, name: str, version: int, shape: type[
     """`name` and `version` are those of the newest format that fits `shape`."""
     if not isinstance(content, dict) or content.get("format") != name:
         raise FileError(f'{path} is not an "{name}" file; {fix}')
-    if type(stated := content.get("version")) is not int or stated < 1:
+    stated = content.get("version")
+    if type(stated) is not int or stated < 1:
         raise FileError(f"{path} is damaged: it has no version; {fix}")
     if stated > version:
         raise FileError(f"{path} has format version {stated}, and this adjudge reads up to {version}; upgrade adjudge")

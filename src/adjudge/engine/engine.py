@@ -112,14 +112,12 @@ class Engine:
         try:
             batch = self.batcher.pack(executor, step)
             self._count(batch)
-            outputs = executor.run(batch)
+            self.batcher.complete(executor, step, batch, executor.run(batch))
+            return
         except Exception as error:
             if len(step) == 1:
                 self.batcher.fail(executor, step, error)
                 return
-        else:
-            self.batcher.complete(executor, step, batch, outputs)
-            return
         for smaller in self.batcher.split(step):  # outside the handler, whose traceback holds the batch's memory
             self._run(executor, smaller)
 

@@ -64,7 +64,7 @@ class DeciderConfig(msgspec.Struct, omit_defaults=True):
 class DeciderFamily(CausalFamily):
     name = "decider"
     files = (DECIDER_CONFIG,)  # a publisher's GGUF names no family, and has this beside it
-    gguf_type = "decider"
+    gguf_names = (("adjudge", "decider"),)
     usual_max_len = _STATE_TOKENS + _QUESTION_TOKENS
 
     def __init__(self, location: Location, literal_text: bool) -> None:

@@ -17,6 +17,7 @@ from adjudge.decisions.request import Budget
 from adjudge.decisions.results import CollapsedOptions, Cut
 from adjudge.engine.job import Reduce
 from adjudge.errors import TokenBudgetError, quote
+from adjudge.families.gguf_readout import StatedFamily
 from adjudge.plan.batch import Outputs, TokenSequence
 from adjudge.plan.ops import Plan
 
@@ -60,7 +61,7 @@ class Family(ABC):
 
     name: ClassVar[str]
     files: ClassVar[tuple[str, ...]] = ()  # its own, beside the usual configs, tokenizer and weights
-    gguf_type: ClassVar[str | None] = None  # the name by which a GGUF says that it is of this family
+    gguf_names: ClassVar[tuple[StatedFamily, ...]] = ()  # by which a GGUF says that it is of this family
 
     # The constructor sets these.
     tokenizer: Tokenizer

@@ -7,12 +7,14 @@ llama.cpp refuses a tensor that it does not know, so adjudge puts all of a reado
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
 from adjudge.checkpoint.weights.gguf import Gguf, read_gguf
 from adjudge.errors import CheckpointError, first_line, quote
+
+StatedFamily = tuple[Literal["adjudge", "llama.cpp"], str]  # whose converter wrote the file, and the family's name
 
 _PREFIX = "adjudge.decision."
 _VERSION = 1
@@ -23,12 +25,15 @@ class _Stored(msgspec.Struct):
     settings: str
 
 
-def stated_family(file: Path) -> str | None:
-    """Return the family that a GGUF names, in adjudge's metadata or in llama.cpp's."""
+def stated_family(file: Path) -> StatedFamily | None:
+    """Return the family that a GGUF names, in adjudge's metadata or else in llama.cpp's."""
     gguf = read_gguf(file)
     with reading_readout(file):
-        family = stored_readout(gguf).get("family", gguf.metadata.get(f"{llama_cpp_prefix(gguf)}type"))
-    return None if family is None else str(family)
+        stored = stored_readout(gguf)
+    if stored:
+        return "adjudge", stored["family"]
+    name = gguf.metadata.get(f"{llama_cpp_prefix(gguf)}type")
+    return None if name is None else ("llama.cpp", str(name))
 
 
 def stored_readout(gguf: Gguf) -> dict[str, Any]:

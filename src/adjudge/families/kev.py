@@ -68,7 +68,7 @@ class PointerHead:
 class Kev(CausalFamily):
     name = "kev"
     files = (KEV_HEAD,)
-    gguf_type = "kev"
+    gguf_names = (("adjudge", "kev"), ("llama.cpp", "kev"))
     usual_max_len = 8_192
 
     def __init__(self, location: Location, literal_text: bool) -> None:

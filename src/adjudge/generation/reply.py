@@ -90,7 +90,8 @@ class ReplyParser:
             self._place = _Place.CALLS
             return ""
         if self._opening:
-            if (start := self._held.find(self._opening)) >= 0:
+            start = self._held.find(self._opening)
+            if start >= 0:
                 self._place = _Place.CALLS
                 return self._take(len(self._held[:start].rstrip()))
             if not is_last or (is_cut and overlap(self._held, self._opening) > 1):

@@ -90,7 +90,8 @@ class Sampler:
         if self._seen:
             values, penalty = logits[self._seen.ids], sampling.repetition_penalty
             logits[self._seen.ids] = (np.minimum if penalty > 1 else np.maximum)(values * penalty, values / penalty)
-        if tally := self._generated:
+        tally = self._generated
+        if tally:
             logits[tally.ids] -= sampling.frequency_penalty * tally.counts + sampling.presence_penalty
 
     def candidates(self, logits: Floats) -> tuple[Indices | None, NDArray[np.float64]]:
@@ -107,7 +108,8 @@ class Sampler:
                 return None, every.cumsum(dtype=np.float64)
             mass, count = every.sum(dtype=np.float64), _FIRST_NUCLEUS
             while True:
-                weights = every[ids := largest(logits, count)]
+                ids = largest(logits, count)
+                weights = every[ids]
                 totals = weights.cumsum(dtype=np.float64)
                 if len(ids) < count or totals[-1] >= sampling.top_p * mass or weights[-1] < sampling.min_p:
                     break

@@ -26,7 +26,8 @@ class TextStream:
         if not self._stops:
             return text
         text = self._held + text
-        if starts := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
+        starts = [start for stop in self._stops if (start := text.find(stop)) >= 0]
+        if starts:
             self.stopped = True
             return text[: min(starts)]
         safe = len(text) - (0 if is_last else max([overlap(text, stop) for stop in self._stops]))

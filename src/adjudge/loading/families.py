@@ -29,9 +29,9 @@ def family_of(location: Location) -> type[Family]:
     if stated is None:
         return next(family for family in FAMILIES if family.recognises(location))
     for family in FAMILIES:
-        if stated == family.gguf_type:
+        if stated in family.gguf_names:
             return family
-    problem = f"is not a decision model that adjudge can read: its family is {quote(stated)}"
+    problem = f"is not a decision model that adjudge can read: its family is {quote(stated[1])}"
     raise CheckpointError(f"{location.file} {problem}; use a Kev, decider or chat model")
 
 
@@ -55,5 +55,5 @@ def check_configs(folder: Path) -> None:
 def catalog() -> Catalog:
     """Return what finding and downloading a model must know of the families."""
     files = sorted({name for family in FAMILIES for name in family.files})  # digests depend on this order
-    gguf_types = [family.gguf_type for family in FAMILIES if family.gguf_type]
-    return Catalog(check_configs, tuple(files), tuple(gguf_types))
+    types = [name for family in FAMILIES for converter, name in family.gguf_names if converter == "llama.cpp"]
+    return Catalog(check_configs, tuple(files), tuple(types))

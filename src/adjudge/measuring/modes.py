@@ -24,7 +24,7 @@ class Agreement(msgspec.Struct, frozen=True):
     rerun: float | None  # the share of questions that got a second pass
 
 
-class Mode(msgspec.Struct, frozen=True):
+class ModeReport(msgspec.Struct, frozen=True):
     precision: str
     questions_per_second: float
     speedup: float
@@ -47,7 +47,7 @@ def agreement(results: Sequence[Result], exact: Sequence[Result]) -> Agreement:
 
 def compare_modes(
     load: Callable[[str], LoadedModel], precisions: Iterable[str], requests: Sequence[Request], seconds: float
-) -> list[Mode]:
+) -> list[ModeReport]:
     """Compare the modes on as many requests as float32 answers in `seconds`. One model is open at a time.
 
     A mode that the device lacks, or runs as another, is left out.
@@ -65,7 +65,7 @@ def compare_modes(
                 runs[model.decider.precision] = _answer(model.decider, requests[: len(exact)], float("inf"))
     questions = sum(len(result.answers) for result in exact)
     return [
-        Mode(precision, questions / taken, exact_seconds / taken, agreement(results, exact))
+        ModeReport(precision, questions / taken, exact_seconds / taken, agreement(results, exact))
         for precision, (results, taken) in runs.items()
     ]
 

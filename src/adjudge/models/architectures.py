@@ -1,7 +1,7 @@
 """The table of architectures."""
 
 from adjudge.models.bart import BartConfig
-from adjudge.models.decoders.config import Config
+from adjudge.models.decoders.config import DecoderConfig
 from adjudge.models.decoders.deepseek_v3 import DeepseekV3
 from adjudge.models.decoders.llama import Llama, Mistral
 from adjudge.models.decoders.minimax_m2 import MiniMaxM2
@@ -11,7 +11,7 @@ from adjudge.models.encoder import EncoderConfig
 from adjudge.models.modernbert import ModernBertConfig
 
 # By the `model_type` of config.json.
-ARCHITECTURES: dict[str, type[EncoderConfig] | type[Config]] = {
+ARCHITECTURES: dict[str, type[EncoderConfig] | type[DecoderConfig]] = {
     "bart": BartConfig,
     "modernbert": ModernBertConfig,
     "llama": Llama,
@@ -30,13 +30,13 @@ def encoder_architectures() -> dict[str, type[EncoderConfig]]:
     return {name: config for name, config in ARCHITECTURES.items() if issubclass(config, EncoderConfig)}
 
 
-def decoder_architectures() -> dict[str, type[Config]]:
-    return {name: config for name, config in ARCHITECTURES.items() if issubclass(config, Config)}
+def decoder_architectures() -> dict[str, type[DecoderConfig]]:
+    return {name: config for name, config in ARCHITECTURES.items() if issubclass(config, DecoderConfig)}
 
 
-def gguf_architectures() -> dict[str, type[Config]]:
+def gguf_architectures() -> dict[str, type[DecoderConfig]]:
     """Return the decoders by their GGUF names. The first to have a name keeps it: GGUF calls Mistral `llama`."""
-    found: dict[str, type[Config]] = {}
+    found: dict[str, type[DecoderConfig]] = {}
     for config in decoder_architectures().values():
         found.setdefault(config.gguf_architecture, config)
     return found

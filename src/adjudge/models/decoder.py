@@ -17,10 +17,10 @@ from adjudge.models.architectures import decoder_architectures
 from adjudge.models.blocks import rotations
 from adjudge.models.decoder_configs import from_gguf, from_json, model_type
 from adjudge.models.decoders.blocks import hidden_states, output_weight
-from adjudge.models.decoders.config import Config
+from adjudge.models.decoders.config import DecoderConfig
 from adjudge.models.decoders.gguf_names import ROPE_DIVISORS, gguf_name
 from adjudge.models.decoders.gguf_tensors import separate_tensors
-from adjudge.models.decoders.scope import Scope
+from adjudge.models.decoders.scope import DecoderScope
 from adjudge.plan.ops import Plan
 from adjudge.plan.trace import Trace
 
@@ -32,7 +32,7 @@ _UNUSED = ("model.visual.*", "v.*", "mm.*", "mtp.*", "*.rotary_emb.inv_freq", "*
 
 @dataclass(frozen=True, eq=False)
 class Decoder:
-    config: Config
+    config: DecoderConfig
     weights: Weights
     gguf: bool
     readout: tuple[str, ...] = ()  # globs of the tensors that a decision model applies to the hidden states
@@ -95,7 +95,7 @@ class Decoder:
     def _prefix(self) -> str:
         return next((prefix for prefix in _PREFIXES if f"{prefix}embed_tokens.weight" in self.weights), _PREFIXES[0])
 
-    def _scope(self, context: int) -> Scope:
+    def _scope(self, context: int) -> DecoderScope:
         rope, size = self.config.rope, self.config.rotary_dim or 0
         frequencies = rope.frequencies(size)
         if self.gguf and ROPE_DIVISORS in self.weights:
@@ -104,7 +104,7 @@ class Decoder:
                 raise damaged(self.weights.path, f"{ROPE_DIVISORS} is not all positive")
             frequencies /= divisors
         table = rotations(frequencies, context, rope.gain)
-        return Scope(Trace(), self.weights, stored_name=self.stored_name, gguf=self.gguf, rope=table)
+        return DecoderScope(Trace(), self.weights, stored_name=self.stored_name, gguf=self.gguf, rope=table)
 
 
 def is_decoder(location: Location) -> bool:

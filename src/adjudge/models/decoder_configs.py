@@ -12,7 +12,7 @@ from adjudge.checkpoint.config import Size, read_config
 from adjudge.checkpoint.weights.gguf import Gguf
 from adjudge.errors import CheckpointError, first_line, quote
 from adjudge.models.architectures import decoder_architectures, gguf_architectures
-from adjudge.models.decoders.config import Config, LayerCount, Layers
+from adjudge.models.decoders.config import DecoderConfig, LayerCount, Layers
 from adjudge.models.decoders.gguf_names import FIELD_KEYS, GATING_FUNCTIONS, ROPE_SETTINGS, SETTINGS
 
 # Keys that say what to do with a model's output, and nothing about how to compute it.
@@ -26,10 +26,11 @@ def model_type(settings: Mapping[str, Any]) -> str:
     return str(settings.get("model_type")).removesuffix("_text")
 
 
-def from_json(path: Path) -> Config:
+def from_json(path: Path) -> DecoderConfig:
     settings = read_config(path, dict[str, Any])
     architecture = _choose(path, model_type(settings), decoder_architectures())
-    if isinstance(text := settings.get("text_config"), dict):
+    text = settings.get("text_config")
+    if isinstance(text, dict):
         settings = text | {
             key: settings[key] for key in ("tie_word_embeddings", "quantization_config") if settings.get(key)
         }
@@ -39,7 +40,7 @@ def from_json(path: Path) -> Config:
         raise _unusable(path, first_line(error)) from error
 
 
-def from_gguf(gguf: Gguf) -> Config:
+def from_gguf(gguf: Gguf) -> DecoderConfig:
     architecture = _choose(gguf.path, gguf.metadata.get("general.architecture"), gguf_architectures())
     prefix, fields = f"{architecture.gguf_architecture}.", architecture.__struct_fields__
     try:
@@ -48,7 +49,8 @@ def from_gguf(gguf: Gguf) -> Config:
             settings.pop("v_head_dim", None)
         architecture.adapt_gguf(settings)
         # Converters write zeros for what a model lacks, such as its experts.
-        if foreign := [name for name, value in settings.items() if name not in fields and value]:
+        foreign = [name for name, value in settings.items() if name not in fields and value]
+        if foreign:
             raise ValueError(f"{architecture.gguf_architecture} models with {foreign[0]} are not supported")
         tensors = gguf.weights
         settings["tie_word_embeddings"] = "output.weight" not in tensors
@@ -68,7 +70,8 @@ def _settings(gguf: Gguf, prefix: str) -> dict[str, Any]:
     """The metadata in the shape of a config.json."""
     rope: dict[str, Any] = {}
     settings: dict[str, Any] = {"rope_parameters": rope, "head_dim": None}
-    if (embeddings := gguf.weights.tensors.get("token_embd.weight")) and embeddings.shape:
+    embeddings = gguf.weights.tensors.get("token_embd.weight")
+    if embeddings and embeddings.shape:
         settings["vocab_size"] = embeddings.shape[0]
     for key in gguf.metadata:
         if key.startswith("prism.hadamard."):
@@ -125,7 +128,7 @@ def _plain(key: str, value: Any) -> Any:
     raise ValueError(f"{key} has {len(value):,} values")
 
 
-def _choose(path: Path, name: object, known: Mapping[str, type[Config]]) -> type[Config]:
+def _choose(path: Path, name: object, known: Mapping[str, type[DecoderConfig]]) -> type[DecoderConfig]:
     if not isinstance(name, str) or name not in known:
         raise CheckpointError(
             f"{path} has the architecture {quote(name)}, which adjudge does not run; use one of {', '.join(known)}"

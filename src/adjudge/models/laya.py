@@ -65,8 +65,9 @@ def _gelu(x: Floats) -> Floats:
 def laya(
     weights: Weights, config: ModernBertConfig, head_layers: int, actions: int, parallel_options: bool
 ) -> tuple[Plan, ActHead]:
-    """Each row selects its first token and then its markers. Outputs: scores [selected, 1], act [selected, 256]."""
-    scope, width = Scope(trace := Trace(), weights), config.hidden_size
+    """Trace Laya. A sequence selects its first token and its markers. Outputs: [selected, 1] and [selected, 256]."""
+    trace = Trace()
+    scope, width = Scope(trace, weights), config.hidden_size
     x = encoder(scope / "encoder", config, grouped=parallel_options)
     x = trace.add(x, trace.embed(scope.take("type_emb.weight", _QUESTION_TYPES, width), TYPES))
     for i in range(head_layers):

@@ -21,7 +21,8 @@ def fuse(plan: Plan) -> Plan:
 
     def folded(op: Op) -> Op:
         if isinstance(op, Activation):
-            if (linear := open_linear(op.x)) and linear.function is None and linear.gate is None:
+            linear = open_linear(op.x)
+            if linear and linear.function is None and linear.gate is None:
                 del kept[op.x.buffer]
                 return replace(linear, out=op.out, function=op.function)
         elif isinstance(op, Mul):
@@ -32,7 +33,8 @@ def fuse(plan: Plan) -> Plan:
                     return replace(linear, out=op.out, gate=gate.weight, gate_bias=gate.bias)
         elif isinstance(op, Add):
             for x, y in (op.y, op.x), (op.x, op.y):
-                if linear := open_linear(x):
+                linear = open_linear(x)
+                if linear:
                     del kept[x.buffer]
                     return replace(linear, out=op.out, residual=y)
         return op

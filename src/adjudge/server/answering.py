@@ -9,10 +9,10 @@ from adjudge.server.dispatcher import Dispatcher, Outcome
 from adjudge.server.exchange import EVENTS, LAST_EVENT, Exchange, Reply, as_events, encode
 from adjudge.server.generating import Generating
 from adjudge.server.metrics import Metrics
-from adjudge.server.protocols.call import Call, Context, Events
+from adjudge.server.protocols.call import Context, DecisionCall, Events
 from adjudge.server.protocols.text import TextCall
 
-Translate = Callable[[object, Context], Call | TextCall]
+Translate = Callable[[object, Context], DecisionCall | TextCall]
 
 # Past either of these, a call would hold up the event loop for more than a few milliseconds.
 _HEAVY_BYTES = 8192
@@ -33,7 +33,8 @@ class Answering:
         limits = self._context.limits
         body = await receive_body(exchange.receive, exchange.headers, limits)
         self._dispatcher.check_room()  # before any work: under overload a refusal has to be cheap
-        if encoding := exchange.headers.get(b"content-encoding"):
+        encoding = exchange.headers.get(b"content-encoding")
+        if encoding:
             body = await self._decompressing(len(body) > _HEAVY_BYTES, body, encoding, limits)
         call = await self._reading(len(body) > _HEAVY_BYTES, body)
         if isinstance(call, TextCall):
@@ -44,11 +45,11 @@ class Answering:
         self._metrics.count_answers(outcome, seconds)
         return await self._replying(heavy, call, outcome, seconds)
 
-    def _read(self, body: bytes) -> Call | TextCall:
+    def _read(self, body: bytes) -> DecisionCall | TextCall:
         return self._translate(parse_body(body, self._context.limits), self._context)
 
 
-def _reply(call: Call, outcome: Outcome, seconds: float) -> Reply:
+def _reply(call: DecisionCall, outcome: Outcome, seconds: float) -> Reply:
     inference, queue = 1000 * outcome.inference_seconds, 1000 * outcome.queue_seconds
     headers = [
         (b"server-timing", b"inference;dur=%.2f, queue;dur=%.2f, total;dur=%.2f" % (inference, queue, 1000 * seconds)),

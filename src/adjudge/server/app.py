@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from adjudge.errors import quote
 from adjudge.server import playground
 from adjudge.server.access_log import AccessLog
-from adjudge.server.config import Config
+from adjudge.server.config import ServerConfig
 from adjudge.server.exchange import Endpoint, Exchange, Front, Reply, encode
 from adjudge.server.failures import Refusal
 from adjudge.server.hosting import Hosted
@@ -24,12 +24,12 @@ from adjudge.server.status import Health, Models, OpenAiModel
 _EXPOSED_HEADERS = ("x-request-id", "x-typesafe-request-id", "server-timing", "x-inference-time-ms", "retry-after")
 
 
-def create_app(service: Service, config: Config, log: AccessLog | None) -> ASGIApp:
+def create_app(service: Service, config: ServerConfig, log: AccessLog | None) -> ASGIApp:
     """The application for any ASGI server."""
     return Hosted(create_routes(service, config, log), config.limits.upload_timeout, log)
 
 
-def create_routes(service: Service, config: Config, log: AccessLog | None) -> ASGIApp:
+def create_routes(service: Service, config: ServerConfig, log: AccessLog | None) -> ASGIApp:
     """The application for HTTP requests that have an `Interrupter` in their state."""
     front, answering = Front(config.api_key, service.replies, log), service.answering
 

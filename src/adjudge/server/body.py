@@ -41,7 +41,8 @@ async def receive_body(receive: Receive, headers: dict[bytes, bytes], limits: Li
 
 def decompress(body: bytes, encoding: bytes, limits: Limits) -> bytes:
     """Never expands more than a byte past the limit."""
-    if (encoding := encoding.lower()) == b"identity":
+    encoding = encoding.lower()
+    if encoding == b"identity":
         return body
     name = encoding.decode("latin-1")
     if encoding not in _READERS:

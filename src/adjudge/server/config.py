@@ -33,7 +33,7 @@ class Limits:
 
 
 @dataclass(frozen=True)
-class Config:
+class ServerConfig:
     host: str = "127.0.0.1"
     port: int = 8080
     api_key: str | None = field(default=None, repr=False)

@@ -122,7 +122,8 @@ class Connection(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         received, self._header_bytes = self._header_bytes, 0  # which may include some of the body
         if received > MAX_HEADER_BYTES and sum(map(len, chain([self.url], *self.headers))) > MAX_HEADER_BYTES:
-            self._refuse(refusal := _headers_too_large())
+            refusal = _headers_too_large()
+            self._refuse(refusal)
             raise refusal  # stops the parser
         if not self.parser.should_upgrade():
             previous = self.cycle
@@ -176,7 +177,8 @@ class Connection(HttpToolsProtocol):
                 self.parser.feed_data(data)
                 return
             except httptools.HttpParserUpgrade as offer:
-                if (method := self.parser.get_method()) == b"CONNECT":
+                method = self.parser.get_method()
+                if method == b"CONNECT":
                     break
                 headers = b"".join(b"%b: %b\r\n" % header for header in self.headers if header[0] != b"upgrade")
                 data = b"%b %b HTTP/1.1\r\n%b\r\n%b" % (method, self.url, headers, data[offer.args[0] :])

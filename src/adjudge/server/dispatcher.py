@@ -17,7 +17,7 @@ from adjudge.tasks.task import Prepared, Task
 
 AnyTask = Task[Any, Any, Any]
 # A task and a request for it. An error keeps the place of a request that could not be read.
-Item = tuple[AnyTask, Any] | RequestError
+Submission = tuple[AnyTask, Any] | RequestError
 _Started = tuple[AnyTask, Prepared] | Exception
 
 
@@ -51,7 +51,7 @@ class Dispatcher:
         finally:
             self.admitted -= count
 
-    async def run(self, items: Sequence[Item], heavy: bool = False, whole: bool = False) -> Outcome:
+    async def run(self, items: Sequence[Submission], heavy: bool = False, whole: bool = False) -> Outcome:
         """Prepare, submit and finish items. They are admitted together, so the last call may pass the capacity.
 
         A `heavy` call is tokenized and read on another thread. A `whole` one raises the first error of its items.
@@ -80,7 +80,7 @@ class Dispatcher:
         finally:
             self.admitted -= len(items)
 
-    def _prepare(self, items: Sequence[Item]) -> list[_Started]:
+    def _prepare(self, items: Sequence[Submission]) -> list[_Started]:
         entries: list[_Started] = []
         allowance = self._max_tokens
         for item in items:

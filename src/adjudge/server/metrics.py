@@ -22,7 +22,7 @@ from adjudge.tasks.generate.generation import Generation
 
 CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
 
-# From a lone row on a GPU to a full queue on a CPU.
+# From one sequence on a GPU to a full queue on a CPU.
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0)
 
 _Kind = type[CounterMetricFamily | GaugeMetricFamily]

@@ -14,14 +14,18 @@ from adjudge.tasks.decide.decider import Decider
 from adjudge.tasks.decide.routing import AUTO, ROUTED_VARIANTS
 from adjudge.tasks.generate.generator import TextGenerator
 
-Wanted = tuple[str, str | None]  # a source and a variant
+ServedSource = tuple[str, str | None]  # a source and a variant
 
 _ANY_MODEL = ("jev-", "laya-latest", "laya-rl-agent")  # how the names start that clients send when none was chosen
 
 
 class Registry:
     def __init__(
-        self, wanted: Sequence[Wanted], names: Sequence[str], settings: Settings, calibration: Calibration | None = None
+        self,
+        wanted: Sequence[ServedSource],
+        names: Sequence[str],
+        settings: Settings,
+        calibration: Calibration | None = None,
     ) -> None:
         """`names` replace those of the first models."""
         if len(names) > len(wanted) or not all(name.strip() and name.isprintable() for name in names):

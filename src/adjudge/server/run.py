@@ -15,9 +15,9 @@ from adjudge.errors import AdjudgeError, quote
 from adjudge.server.access_log import AccessLog
 from adjudge.server.app import create_routes
 from adjudge.server.clients import Clients
-from adjudge.server.config import Config
+from adjudge.server.config import ServerConfig
 from adjudge.server.connection import Connection, check_uvicorn
-from adjudge.server.registry import Registry, Wanted
+from adjudge.server.registry import Registry, ServedSource
 from adjudge.server.service import LocalService, Service
 from adjudge.settings import Settings
 
@@ -31,13 +31,13 @@ _SWITCH_SECONDS = 0.001
 _YOUNG_OBJECTS = 20_000
 
 
-def run(wanted: Sequence[Wanted], names: Sequence[str], settings: Settings, config: Config) -> None:
+def run(wanted: Sequence[ServedSource], names: Sequence[str], settings: Settings, config: ServerConfig) -> None:
     """Returns after SIGTERM or Ctrl-C. A port that is taken fails before the download; it opens only after loading."""
     with bind(config) as listener, closing(Registry(wanted, names, settings)) as registry:
         listen(listener, LocalService(registry, config), config)
 
 
-def listen(listener: socket.socket, service: Service, config: Config) -> None:
+def listen(listener: socket.socket, service: Service, config: ServerConfig) -> None:
     log = AccessLog() if config.access_log else None
     protocol: Any = partial(Connection, clients=Clients(config.limits, service.hold))
     server = uvicorn.Server(
@@ -82,7 +82,7 @@ def tune_process() -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
 
 
-def bind(config: Config) -> socket.socket:
+def bind(config: ServerConfig) -> socket.socket:
     """Fails now for whatever would keep `listen` from serving, since loading can take minutes."""
     check_uvicorn()
     listener = socket.socket(socket.AF_INET6 if ":" in config.host else socket.AF_INET, proto=socket.IPPROTO_TCP)

@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Protocol
 
 from adjudge.server.answering import Answering, Translate
-from adjudge.server.config import Config
+from adjudge.server.config import ServerConfig
 from adjudge.server.dispatcher import Dispatcher
 from adjudge.server.exchange import Exchange, Handler, Reply
 from adjudge.server.metrics import Metrics
@@ -29,7 +29,7 @@ class Service(Protocol):
 
 
 class LocalService(Status):
-    def __init__(self, registry: Registry, config: Config) -> None:
+    def __init__(self, registry: Registry, config: ServerConfig) -> None:
         dispatcher = Dispatcher(config.limits.queue_cap, config.limits.max_call_tokens)
         self.counts = Metrics(config.metrics_prefix, registry.checkpoints, dispatcher)
         super().__init__(registry, dispatcher, self.counts)

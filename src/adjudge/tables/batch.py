@@ -48,7 +48,7 @@ class Summary:
     reviews: int = 0  # rows with any answer to review
 
 
-class Batch:
+class TableRun:
     def __init__(self, answerer: Answerer) -> None:
         self._answerer, self._columns, self._inputs = answerer, answerer.columns, answerer.columns.inputs
         for name in answerer.uncalibrated:
@@ -125,7 +125,8 @@ class Batch:
     def _count(self, summary: Summary, cells: Cells) -> None:
         columns = self._columns
         summary.reviews += columns.reviews and any(cell is True for cell in cells)
-        if error := cells[-1]:
+        error = cells[-1]
+        if error:
             summary.failed += 1
             summary.first_error = summary.first_error or error
         else:

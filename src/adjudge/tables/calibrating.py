@@ -19,7 +19,8 @@ log = logging.getLogger("adjudge")
 
 def require_rows(rows: list[Labelled], max_error: float) -> None:
     """Raise, before the model runs, unless some question has enough labels."""
-    if problem := too_few(max(Counter(question for row in rows for question in row.labels).values()), max_error):
+    problem = too_few(max(Counter(question for row in rows for question in row.labels).values()), max_error)
+    if problem:
         raise FileError(problem)
 
 

@@ -22,7 +22,7 @@ _ALIKE_SHARE = 0.98
 _FLIP_SHARE = 0.02
 
 
-class Share(msgspec.Struct):
+class Proportion(msgspec.Struct):
     """With its exact two-sided interval."""
 
     count: int
@@ -34,7 +34,7 @@ class Share(msgspec.Struct):
 
 class Bin(msgspec.Struct):
     probability: float  # the mean
-    accuracy: Share
+    accuracy: Proportion
 
 
 class Mistake(msgspec.Struct):
@@ -50,15 +50,15 @@ class QuestionReport(msgspec.Struct):
     type: QuestionType
     instructions: str
     options: list[str]
-    accuracy: Share
+    accuracy: Proportion
     baseline: float  # the accuracy of always giving the commonest label
     calibration_error: float
     confusion: list[list[int]]  # [label][answer]
     reliability: list[Bin]
-    coverage: list[Share]  # the mistakes among the surest rows, for more and more of them
+    coverage: list[Proportion]  # the mistakes among the surest rows, for more and more of them
     mistakes: list[Mistake]
-    flips: Share | None  # when the options are reversed
-    automated_mistakes: Share | None  # with a calibration: among the answers that need no review
+    flips: Proportion | None  # when the options are reversed
+    automated_mistakes: Proportion | None  # with a calibration: among the answers that need no review
     threshold: Threshold
     warnings: list[str]
 
@@ -77,9 +77,9 @@ def evaluate(model: str, table: str, found: Observations, calibration: Calibrati
     return Report(repaired(model), repaired(table), calibrated, questions, list(map(repaired, found.errors)))
 
 
-def share(count: int, total: int) -> Share:
+def share(count: int, total: int) -> Proportion:
     risk = (1 - CONFIDENCE) / 2
-    return Share(
+    return Proportion(
         count, total, count / total, 1 - upper_bound(total - count, total, risk), upper_bound(count, total, risk)
     )
 
@@ -150,7 +150,7 @@ def _beaten(seen: list[Observation], names: list[str]) -> str | None:
     )
 
 
-def _order(flips: Share | None) -> str | None:
+def _order(flips: Proportion | None) -> str | None:
     if flips is None or flips.value < _FLIP_SHARE:
         return None
     return (

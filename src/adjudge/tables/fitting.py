@@ -19,7 +19,7 @@ _TEMPERATURES = (0.02, 100.0)
 _CLEARANCE = 1e-4  # above the surest rejected row, since devices differ by this much and texts repeat
 
 
-class Cut(NamedTuple):
+class _Candidate(NamedTuple):
     threshold: float
     accepted: int
     mistakes: int
@@ -31,7 +31,8 @@ def fit_rule(readings: Sequence[Reading], labels: Sequence[int], max_error: floa
     shares = [softmax(reading.logits, reading.temperature * temperature) for reading in readings]
     right = [each.index(max(each)) == label for each, label in zip(shares, labels, strict=True)]
     cuts = try_cuts(list(map(max, shares)), right, max_error)
-    if best := max((cut for cut in cuts if cut.error_bound <= max_error), key=lambda cut: cut.accepted, default=None):
+    best = max((cut for cut in cuts if cut.error_bound <= max_error), key=lambda cut: cut.accepted, default=None)
+    if best:
         return FittedRule(
             temperature, best.threshold, digest, len(labels), best.accepted, best.mistakes, best.error_bound
         )
@@ -54,7 +55,7 @@ def fit_temperature(readings: Sequence[Reading], labels: Sequence[int]) -> float
     return float(f"{math.exp(minimize_scalar(loss, bounds=np.log(_TEMPERATURES), method='bounded').x):.4g}")
 
 
-def try_cuts(probabilities: Sequence[float], right: Sequence[bool], max_error: float) -> list[Cut]:
+def try_cuts(probabilities: Sequence[float], right: Sequence[bool], max_error: float) -> list[_Candidate]:
     """A few cuts, whose error bounds all hold at once with `CONFIDENCE`, so any of them may be picked.
 
     Their sizes depend only on the number of rows. Given the probability of the first row that a cut leaves out, the
@@ -72,7 +73,7 @@ def try_cuts(probabilities: Sequence[float], right: Sequence[bool], max_error: f
             gap = ranked[size - 1][0] - rejected
             threshold = max(rejected + min(_CLEARANCE, gap / 2), math.nextafter(rejected, 1))
         mistakes = sum(not is_right for _, is_right in ranked[:size])
-        cuts.append(Cut(threshold, size, mistakes, upper_bound(mistakes, size, (1 - CONFIDENCE) / len(sizes))))
+        cuts.append(_Candidate(threshold, size, mistakes, upper_bound(mistakes, size, (1 - CONFIDENCE) / len(sizes))))
     return cuts
 
 
@@ -87,7 +88,8 @@ def least_rows(max_error: float, cuts: int = 1) -> int:
 
 
 def too_few(rows: int, max_error: float) -> str | None:
-    if rows >= (least := least_rows(max_error)):
+    least = least_rows(max_error)
+    if rows >= least:
         return None
     return (
         f"{rows:,} labelled rows are too few to show an error under {percent(max_error)}: that takes {least:,} without "
@@ -101,6 +103,7 @@ def percent(share: float) -> str:
 
 def _cut_sizes(rows: int, max_error: float) -> list[int]:
     for count in range(_MOST_CUTS, 1, -1):
-        if (least := least_rows(max_error, count)) * _LEAST_SPACING ** (count - 1) <= rows:
+        least = least_rows(max_error, count)
+        if least * _LEAST_SPACING ** (count - 1) <= rows:
             return [round(least + (rows - least) * step / (count - 1)) for step in range(count)]
     return [rows]

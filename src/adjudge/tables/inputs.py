@@ -40,7 +40,8 @@ class Inputs:
         likely = [*_TEXT_NAMES, *(question.id for question in self.questions)]
         self.options = ReadOptions(text_columns, likely, encoding, sheet)
         self.table = open_table(table, self.options)
-        if skipped := self.table.skipped:
+        skipped = self.table.skipped
+        if skipped:
             log.warning("%s: the header is %s; left out above it: %d", table, listed(self.table.columns), skipped)
         self.text_columns = {name: self._column(name) for name in text_columns} or self._obvious_column()
         warn_of_doubts(self.table, self.text_columns.values())
@@ -96,7 +97,8 @@ class Inputs:
         others = {"", loose(UNREAD), *(loose(question.id) for question in self.questions)}
         usual = (*_TEXT_NAMES, "state") if isinstance(self.table, JsonLinesTable) else _TEXT_NAMES
         named = [(name, index) for index, name in enumerate(self.table.columns) if loose(name) not in others]
-        if len(found := [pair for pair in named if loose(pair[0]) in usual] or named) != 1 or _is_id(found[0][0]):
+        found = [pair for pair in named if loose(pair[0]) in usual] or named
+        if len(found) != 1 or _is_id(found[0][0]):
             columns = listed(self.table.columns)
             raise FileError(f"{self.table.path}: it is not clear which of {columns} is the text; give --text-column")
         if loose(found[0][0]) != "text":
@@ -110,7 +112,8 @@ def read_questions(path: Path) -> tuple[Question, ...]:
     if isinstance(content, dict) and isinstance(inner := content.get("questions"), dict):
         content = content if isinstance(inner.get("type"), str) else inner
     try:
-        if not (questions := parse_questions(content)):
+        questions = parse_questions(content)
+        if not questions:
             raise RequestError('it has no question; write one such as {"urgent": {"type": "noul"}}')
     except RequestError as error:
         raise FileError(f"{path}: {error}") from None

@@ -30,7 +30,8 @@ class Labelled(NamedTuple):
 def read_labels(inputs: Inputs) -> list[Labelled]:
     table = inputs.table
     columns = {question: index for question in inputs.questions if (index := table.find(question.id)) is not None}
-    if clash := next((each for each, index in columns.items() if index in inputs.text_columns.values()), None):
+    clash = next((each for each, index in columns.items() if index in inputs.text_columns.values()), None)
+    if clash:
         raise FileError(
             f"the column {quote(clash.id)} holds labels, so the model must not read it; change --text-column"
         )
@@ -46,7 +47,8 @@ def read_labels(inputs: Inputs) -> list[Labelled]:
             record = record._replace(error=faults[0])
         for question, index in columns.items():
             if not record.error and not is_blank(cell := record.cells[index]):
-                if (label := _option(question, cell)) is None:
+                label = _option(question, cell)
+                if label is None:
                     raise FileError(f"{table.path}, {table.place(record)}: {_unknown(question, cell)}")
                 labels[question] = label
         if labels or record.error:
@@ -55,7 +57,8 @@ def read_labels(inputs: Inputs) -> list[Labelled]:
         if rows:
             raise FileError(f"{table.path} has no usable label; {table.place(rows[0].record)}: {rows[0].record.error}")
         raise FileError(f"{table.path} has no labelled row; fill in {listed([question.id for question in columns])}")
-    if unlabelled := [each.id for each in inputs.questions if not any(each in row.labels for row in rows)]:
+    unlabelled = [each.id for each in inputs.questions if not any(each in row.labels for row in rows)]
+    if unlabelled:
         log.warning("%s has no labels for %s, which is left out", table.path, listed(unlabelled))
     readable = total - sum(row.record.error is not None for row in rows)
     for question, index in columns.items():

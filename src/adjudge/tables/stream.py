@@ -12,8 +12,8 @@ from adjudge.errors import RequestError
 from adjudge.tasks.decide.decider import Decider, Decision
 from adjudge.tasks.streaming import Streamer
 
-Item = TypeVar("Item")
-Group = list[tuple[Item, Decision | RequestError]]
+Origin = TypeVar("Origin")
+Group = list[tuple[Origin, Decision | RequestError]]
 
 UNROUNDED = 17  # the `decimals` of a model that answers tables, since rounding could hide which level is likeliest
 
@@ -23,17 +23,17 @@ _GROUP_ITEMS = 1024  # closes a group of rows that have no tokens, such as faile
 
 def decided(
     model: Decider,
-    items: Iterable[Item],
-    request: Callable[[Item], Request],
+    items: Iterable[Origin],
+    request: Callable[[Origin], Request],
     progress: Callable[[int], None] = lambda _: None,
-) -> Generator[tuple[Item, Decision | RequestError], None, None]:
+) -> Generator[tuple[Origin, Decision | RequestError], None, None]:
     """Yield each item with its decision, which has run. A group runs, sorted by length, while the next is prepared.
 
     `progress` gets the number of items that have run, at the moments when it is exact.
     """
     remaining, done = iter(items), 0
     groups = iter(lambda: _prepare(model, remaining, request), [])
-    streamer = Streamer[Group[Item], Decision](model, most_entries=2)
+    streamer = Streamer[Group[Origin], Decision](model, most_entries=2)
     with closing(streamer.stream((group, _by_length(group)) for group in groups)) as entries:
         for group, decisions in entries:
             for count, decision in enumerate(decisions, done):
@@ -64,8 +64,8 @@ def option_names(question: Question) -> list[str]:
     return [str(option.description) if question.type == "score" else option.key for option in question.options]
 
 
-def _prepare(model: Decider, items: Iterator[Item], request: Callable[[Item], Request]) -> Group[Item]:
-    group: Group[Item] = []
+def _prepare(model: Decider, items: Iterator[Origin], request: Callable[[Origin], Request]) -> Group[Origin]:
+    group: Group[Origin] = []
     room = _GROUP_BATCHES * model.batch_tokens
     for item in islice(items, _GROUP_ITEMS):
         try:
@@ -79,5 +79,5 @@ def _prepare(model: Decider, items: Iterator[Item], request: Callable[[Item], Re
     return group
 
 
-def _by_length(group: Group[Item]) -> list[Decision]:
+def _by_length(group: Group[Origin]) -> list[Decision]:
     return sorted((each for _, each in group if isinstance(each, Decision)), key=lambda each: each.tokens)

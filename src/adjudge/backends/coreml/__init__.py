@@ -39,10 +39,12 @@ def open_coreml(
     runtime.require_macos()
     require_encoder(plan)
     description, package = describe(plan, location, chosen_precision(precision), BUCKETS), None
-    if paths := [Path(path).expanduser() for path in os.environ.get(PACKAGES_VARIABLE, "").split(os.pathsep) if path]:
+    paths = [Path(path).expanduser() for path in os.environ.get(PACKAGES_VARIABLE, "").split(os.pathsep) if path]
+    if paths:
         description, package = _named_package(paths, description, any_precision=precision == "auto")
     entry = _cache_entry(description, package)
-    if (was_current := entry.is_current()) and location:
+    was_current = entry.is_current()
+    if was_current and location:
         with suppress(DeviceError):  # perhaps damage that sizes and dates do not show
             return open_compiled(plan, description, entry.path / COMPILED, threads, replicas)
 

@@ -59,7 +59,8 @@ class CoreMlExecutor(Executor):
         start = 0
         for span in batch.spans(RowKind.TOKENS):
             if span.stop - start > self.batch_tokens and span.start > start:
-                yield slice(start, start := span.start)
+                yield slice(start, span.start)
+                start = span.start
         yield slice(start, batch.rows(RowKind.TOKENS))
 
     def _run_bucket(self, tokens: Ints) -> Outputs:

@@ -146,7 +146,8 @@ class _Lowering:
 
         Positions are compared as integers: float16 cannot count past 2,048.
         """
-        if (kind := (op.window, op.causal, op.grouped)) in self._masks:
+        kind = (op.window, op.causal, op.grouped)
+        if kind in self._masks:
             return self._masks[kind]
         hidden = mb.not_equal(**self._pairs(SEQUENCES))
         if op.window is not None:

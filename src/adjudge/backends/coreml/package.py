@@ -81,7 +81,8 @@ def read_description(path: Path) -> Description:
     if _KEY not in metadata:
         raise CheckpointError(f"{path} was not made by adjudge; {_FIX}")
     try:
-        if (version := msgspec.json.decode(metadata[_KEY], type=_Versioned).version) > VERSION:
+        version = msgspec.json.decode(metadata[_KEY], type=_Versioned).version
+        if version > VERSION:
             problem = f"has format version {version}, and this adjudge reads up to {VERSION}"
             raise CheckpointError(f"{path} {problem}; upgrade adjudge")
         return msgspec.json.decode(metadata[_KEY], type=Description)

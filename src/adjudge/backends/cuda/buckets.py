@@ -11,10 +11,10 @@ from adjudge.plan.ops import RowKind
 _ROW_STEP = 16
 _TOKEN_STEP = 32
 _STEPS_PER_DOUBLING = 8  # so that padding is under an eighth of a batch
-# Questions are longer than these ratios assume. A batch of shorter rows takes a larger bucket.
+# Questions are longer than these ratios assume. A batch of shorter sequences takes a larger bucket.
 _TOKENS_PER_SELECTED = 4
 _TOKENS_PER_SEQUENCE = 32
-# A decoder's smallest batches are steps of generation, with a sequence and a selected row for each token.
+# A decoder's smallest batches are decode steps, with a sequence and a selected row for each token.
 _STEP_TOKENS = (1, 4, 16)
 _MOST_DECODER_SEQUENCES = 64
 _DECODER_STEPS_PER_DOUBLING = 2  # its kernels skip padding
@@ -52,7 +52,8 @@ def ladder(most_tokens: int) -> list[Bucket]:
 
 def decoder_ladder(most_tokens: int) -> list[Bucket]:
     counts = *_STEP_TOKENS, *_token_counts(min(most_tokens, _MOST_DECODER_TOKENS), _DECODER_STEPS_PER_DOUBLING)
-    return [Bucket(tokens, sequences := min(tokens, _MOST_DECODER_SEQUENCES), sequences) for tokens in counts]
+    limit = _MOST_DECODER_SEQUENCES
+    return [Bucket(tokens, min(tokens, limit), min(tokens, limit)) for tokens in counts]
 
 
 def _token_counts(most_tokens: int, steps_per_doubling: int) -> Iterator[int]:

@@ -24,7 +24,7 @@ def page_bytes(plan: Plan, mode: Mode) -> int:
     return int(getattr(torch, mode.operand).itemsize * sum(_page_shares(plan, mode).values()))
 
 
-class Cache:
+class DeviceCache:
     """Nothing in it is cleared: kernels read only what a sequence has written."""
 
     def __init__(self, plan: Plan, mode: Mode, device: Device, size: CacheSize) -> None:

@@ -188,7 +188,7 @@ class Interpreter(Device):
 
 @contextmanager
 def _alone() -> Iterator[None]:
-    # A caller's inference mode would make tensors that the runner's threads cannot write to, and its autocast would
+    # A caller's inference mode would make tensors that the engine's threads cannot write to, and its autocast would
     # get at the weights while they are prepared.
     with _ALONE, torch.inference_mode(False), torch.autocast("cpu", enabled=False):
         yield

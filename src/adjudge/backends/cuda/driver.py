@@ -36,23 +36,30 @@ def list_gpus() -> list[Gpu]:
 
     def check(status: int) -> None:
         if status:
-            driver.cuGetErrorString(status, byref(text := c_char_p()))
+            text = c_char_p()
+            driver.cuGetErrorString(status, byref(text))
             reason = text.value.decode() if text.value else f"error {status}"
             raise DeviceError(f"the NVIDIA driver failed ({reason}); see whether nvidia-smi works")
 
     def attribute(code: int, handle: c_int) -> int:
-        check(driver.cuDeviceGetAttribute(byref(value := c_int()), code, handle))
+        value = c_int()
+        check(driver.cuDeviceGetAttribute(byref(value), code, handle))
         return value.value
 
     def describe(index: int) -> Gpu:
-        check(driver.cuDeviceGet(byref(handle := c_int()), index))
-        check(driver.cuDeviceGetName(name := ctypes.create_string_buffer(256), len(name), handle))
-        check(driver.cuDeviceTotalMem_v2(byref(memory := c_size_t()), handle))
+        handle = c_int()
+        check(driver.cuDeviceGet(byref(handle), index))
+        name = ctypes.create_string_buffer(256)
+        check(driver.cuDeviceGetName(name, len(name), handle))
+        memory = c_size_t()
+        check(driver.cuDeviceTotalMem_v2(byref(memory), handle))
         capability = 10 * attribute(_CAPABILITY_MAJOR, handle) + attribute(_CAPABILITY_MINOR, handle)
         return Gpu(index, name.value.decode(), capability, attribute(_MULTIPROCESSOR_COUNT, handle), memory.value)
 
-    if (status := driver.cuInit(0)) in (_STUB_LIBRARY, _NO_DEVICE):
+    status = driver.cuInit(0)
+    if status in (_STUB_LIBRARY, _NO_DEVICE):
         return []
     check(status)
-    check(driver.cuDeviceGetCount(byref(count := c_int())))
+    count = c_int()
+    check(driver.cuDeviceGetCount(byref(count)))
     return [describe(index) for index in range(count.value)]

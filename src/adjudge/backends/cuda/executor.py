@@ -12,12 +12,12 @@ import torch
 
 from adjudge.backends.cuda import staging
 from adjudge.backends.cuda.buckets import Bucket, decoder_ladder, ladder, made_to_measure, smallest_that_holds
-from adjudge.backends.cuda.cache import Cache, page_bytes
+from adjudge.backends.cuda.cache import DeviceCache, page_bytes
 from adjudge.backends.cuda.device import Device, Launch
 from adjudge.backends.cuda.failures import guarded, largest_that_fits
 from adjudge.backends.cuda.modes import Mode
 from adjudge.backends.cuda.program import Program
-from adjudge.backends.cuda.staging import Layout
+from adjudge.backends.cuda.staging import StagingLayout
 from adjudge.backends.executor import Executor, has_cache
 from adjudge.backends.self_check import CHECK_CACHE
 from adjudge.checkpoint.weights.formats import FORMATS
@@ -42,7 +42,7 @@ _LONG_WAIT_TOKENS = 1024  # milliseconds of work, beside which waking a thread c
 class _Route:
     """How the batches of one bucket run."""
 
-    layout: Layout
+    layout: StagingLayout
     staged: torch.Tensor  # on the device, where `launch` reads the batch
     launch: Launch
 
@@ -146,10 +146,10 @@ class CudaExecutor(Executor):
         with self._device.alone():
             self._routes: dict[Bucket, _Route] = {}
             self._trays: SimpleQueue[_Tray] = SimpleQueue()
-            self._cache: Cache | None = None
+            self._cache: DeviceCache | None = None
         if size is not None:
             with self._device.alone():
-                self._cache = Cache(self.plan, self._mode, self._device, size)
+                self._cache = DeviceCache(self.plan, self._mode, self._device, size)
 
     def _copy_row(self, matrix: torch.Tensor, source: int, target: int) -> None:
         with self._device.turn():
@@ -168,7 +168,8 @@ class CudaExecutor(Executor):
             self._trays.put(tray)
 
     def _run(self, batch: Batch) -> Outputs:
-        if (bucket := smallest_that_holds(self._routes, batch)) is None:
+        bucket = smallest_that_holds(self._routes, batch)
+        if bucket is None:
             return self._run_without_graph(batch)
         tray = self._trays.get()
         try:
@@ -196,14 +197,14 @@ class CudaExecutor(Executor):
         wait()
         return tuple(target.numpy().copy() for target in targets)
 
-    def _lay_out(self, bucket: Bucket) -> Layout:
+    def _lay_out(self, bucket: Bucket) -> StagingLayout:
         pages = min(self._cache.size.pages, pages_for(self.plan.inputs[POSITIONS])) if self._cache else 0
         return staging.lay_out(self.plan, bucket, self._program.tuning.attention.queries, pages)
 
-    def _launch(self, layout: Layout, staged: torch.Tensor) -> Launch:
+    def _launch(self, layout: StagingLayout, staged: torch.Tensor) -> Launch:
         return partial(self._program.launch, layout, staged, self._cache)
 
-    def _new_tray(self, layout: Layout) -> _Tray:
+    def _new_tray(self, layout: StagingLayout) -> _Tray:
         shapes = [(layout.bucket.rows(value.rows), value.width) for value in self.plan.outputs]
         outputs = [self._device.pinned(shape, torch.float32) for shape in shapes]
         return _Tray(self._device.pinned((layout.size,), torch.int32), outputs)

@@ -32,7 +32,8 @@ def largest_that_fits(device: str, batch_tokens: int, prepare: Callable[[int], N
         try:
             guarded(device, partial(prepare, batch_tokens))
         except MemoryError:
-            if (batch_tokens := batch_tokens // 2) < _FEWEST_BATCH_TOKENS:
+            batch_tokens = batch_tokens // 2
+            if batch_tokens < _FEWEST_BATCH_TOKENS:
                 raise
         else:
             return batch_tokens

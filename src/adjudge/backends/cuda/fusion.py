@@ -1,6 +1,6 @@
-"""A plan as stages: each is one kernel, after a matrix product if its op is linear.
+"""A plan as fused ops: each is one kernel, after a matrix product if its op is linear.
 
-A stage writes its result in the forms in which it is read later, so nothing is converted in a pass of its own.
+A fused op writes its result in the forms in which it is read later, so nothing is converted in a pass of its own.
 """
 
 from collections import defaultdict
@@ -17,16 +17,16 @@ class Form(Enum):
 
 
 @dataclass(frozen=True, eq=False)
-class Stage:
+class FusedOp:
     op: ops.Op
     norm: ops.Norm | None  # of the op's whole result
     rope: ops.Rope | None  # of the first columns of a linear op's result, in place
-    frees: tuple[int, ...]  # the buffers that no later stage reads
+    frees: tuple[int, ...]  # the buffers that no later one reads
 
 
 @dataclass(frozen=True, eq=False)
 class Schedule:
-    stages: tuple[Stage, ...]
+    fused_ops: tuple[FusedOp, ...]
     homes: dict[int, int]  # the buffer of a fused RoPE -> the buffer whose first columns it is
     forms: dict[int, set[Form]]  # by home buffer
 
@@ -56,16 +56,18 @@ def schedule(plan: Plan) -> Schedule:
     for step, (op, norm, _) in enumerate(groups):
         last_use |= dict.fromkeys((each.out.buffer for each in (op, norm) if each), step)
         for value, form in _reads(op):
-            forms[home := homes.get(value.buffer, value.buffer)].add(form)
+            home = homes.get(value.buffer, value.buffer)
+            forms[home].add(form)
             last_use[home] = step
     for value in plan.outputs:
-        forms[home := homes.get(value.buffer, value.buffer)].add(Form.WIDE)
+        home = homes.get(value.buffer, value.buffer)
+        forms[home].add(Form.WIDE)
         last_use[home] = len(groups)
 
     frees: dict[int, list[int]] = defaultdict(list)
     for buffer, step in last_use.items():
         frees[step].append(buffer)
-    return Schedule(tuple(Stage(*group, tuple(frees[step])) for step, group in enumerate(groups)), homes, forms)
+    return Schedule(tuple(FusedOp(*group, tuple(frees[step])) for step, group in enumerate(groups)), homes, forms)
 
 
 def _reads(op: ops.Op) -> list[tuple[Value, Form]]:

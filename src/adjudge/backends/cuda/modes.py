@@ -44,7 +44,8 @@ def modes_of(gpu: Gpu) -> list[str]:
 def refusal(gpu: Gpu, mode: Mode) -> DeviceError:
     """Why a GPU that lacks a mode cannot run it."""
     has = f"{gpu} has compute capability {gpu.capability / 10}"
-    if others := modes_of(gpu):
+    others = modes_of(gpu)
+    if others:
         return DeviceError(
             f"{has}, and {mode.name} needs {mode.oldest_capability / 10}; use --precision {' or '.join(others)}"
         )

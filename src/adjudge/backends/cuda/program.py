@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 
 import torch
 
-from adjudge.backends.cuda.cache import Cache
+from adjudge.backends.cuda.cache import DeviceCache
 from adjudge.backends.cuda.device import Device
-from adjudge.backends.cuda.fusion import Form, Stage, schedule
+from adjudge.backends.cuda.fusion import Form, FusedOp, schedule
 from adjudge.backends.cuda.kernels.attention import attention
 from adjudge.backends.cuda.kernels.columns import gather_columns
 from adjudge.backends.cuda.kernels.experts import mix_experts, route, sort_pairs, tile_fields
@@ -16,12 +16,12 @@ from adjudge.backends.cuda.kernels.paged import Paging, paged_attention, write_c
 from adjudge.backends.cuda.kernels.product import exact_product
 from adjudge.backends.cuda.kernels.recurrent import Recurrence, causal_conv, gated_delta
 from adjudge.backends.cuda.kernels.rope import rope
-from adjudge.backends.cuda.kernels.rowwise import Norm, rowwise
+from adjudge.backends.cuda.kernels.rowwise import Normalization, rowwise
 from adjudge.backends.cuda.kernels.stored import look_up
 from adjudge.backends.cuda.kernels.stored_product import Pairs, stored_product
 from adjudge.backends.cuda.modes import Mode
-from adjudge.backends.cuda.staging import Layout
-from adjudge.backends.cuda.weights import Weights, padded
+from adjudge.backends.cuda.staging import StagingLayout
+from adjudge.backends.cuda.weights import DeviceWeights, padded
 from adjudge.checkpoint.weights.formats import PLAIN_FORMATS
 from adjudge.plan import ops
 from adjudge.plan.ops import GROUPS, POSITIONS, Plan, RowKind, Value
@@ -29,9 +29,9 @@ from adjudge.plan.ops import GROUPS, POSITIONS, Plan, RowKind, Value
 
 @dataclass
 class _Run:
-    layout: Layout
+    layout: StagingLayout
     staged: torch.Tensor  # the batch, on the device
-    cache: Cache | None
+    cache: DeviceCache | None
     buffers: dict[int, Target] = field(default_factory=dict)
 
     def input(self, name: str) -> torch.Tensor:
@@ -71,23 +71,23 @@ class Program:
         self._operand_type = getattr(torch, mode.operand)
         self._mode = mode
         self._schedule = schedule(plan)
-        self._weights = Weights(plan, mode, device)
+        self._weights = DeviceWeights(plan, mode, device)
 
-    def launch(self, layout: Layout, staged: torch.Tensor, cache: Cache | None) -> list[torch.Tensor]:
+    def launch(self, layout: StagingLayout, staged: torch.Tensor, cache: DeviceCache | None) -> list[torch.Tensor]:
         """The plan's outputs, dense and with the bucket's padding rows."""
         run = _Run(layout, staged, cache)
-        for stage in self._schedule.stages:
-            self._launch(stage, run)
-            for buffer in stage.frees:  # torch hands their memory to later stages
+        for fused in self._schedule.fused_ops:
+            self._launch(fused, run)
+            for buffer in fused.frees:  # torch hands their memory to later ops
                 run.buffers.pop(buffer, None)
         return [self._dense(self._read(run, value)) for value in self._outputs]
 
-    def _launch(self, stage: Stage, run: _Run) -> None:
-        op, tuning, weights = stage.op, self.tuning, self._weights
+    def _launch(self, fused: FusedOp, run: _Run) -> None:
+        op, tuning, weights = fused.op, self.tuning, self._weights
         if isinstance(op, ops.Linear):
-            self._linear(op, stage, run)
+            self._linear(op, fused, run)
             return
-        out, norm = self._allocate(run, op.out), self._norm(run, stage.norm)
+        out, norm = self._allocate(run, op.out), self._norm(run, fused.norm)
         match op:
             case ops.Embed() if op.table.format in PLAIN_FORMATS:
                 rowwise(tuning, out, self._table(op), index=run.input(op.source), scale=op.scale, norm=norm)
@@ -135,24 +135,24 @@ class Program:
             case ops.Experts():
                 self._experts(op, run, out)
 
-    def _linear(self, op: ops.Linear, stage: Stage, run: _Run) -> None:
+    def _linear(self, op: ops.Linear, fused: FusedOp, run: _Run) -> None:
         forms, vectors = self._forms(op.out), self._weights.vectors
         # A product that only feeds the next one is rounded at once, which halves the bytes that it moves.
-        rounded = not self._mode.exact and forms == {Form.OPERAND} and op.residual is None and stage.norm is None
+        rounded = not self._mode.exact and forms == {Form.OPERAND} and op.residual is None and fused.norm is None
         product = self._product(op, run, self._operand_type if rounded else torch.float32)
         x = product[:, :, : op.out.width]
         gate = None if op.gate is None else product[:, :, padded(op.out.width) :]
 
-        bare = not (op.bias or op.function or op.gate or op.residual or stage.norm)
+        bare = not (op.bias or op.function or op.gate or op.residual or fused.norm)
         if bare and (rounded or forms == {Form.WIDE}):  # the product is the result, but for RoPE
             run.buffers[op.out.buffer] = out = Target(None, x) if rounded else Target(x)
-            if stage.rope is None:
+            if fused.rope is None:
                 return
-            x = x[:, :, : stage.rope.x.width]
+            x = x[:, :, : fused.rope.x.width]
         else:
             out = self._allocate(run, op.out)
-        if stage.rope is not None:
-            rope(self.tuning, out, x, vectors.get(op.bias), self._table(stage.rope), run.input(POSITIONS), stage.rope)
+        if fused.rope is not None:
+            rope(self.tuning, out, x, vectors.get(op.bias), self._table(fused.rope), run.input(POSITIONS), fused.rope)
         else:
             rowwise(
                 self.tuning,
@@ -163,7 +163,7 @@ class Program:
                 gate=gate,
                 gate_bias=vectors.get(op.gate_bias),
                 residual=None if op.residual is None else self._read(run, op.residual),
-                norm=self._norm(run, stage.norm),
+                norm=self._norm(run, fused.norm),
             )
 
     def _product(self, op: ops.Linear, run: _Run, dtype: torch.dtype) -> torch.Tensor:
@@ -199,7 +199,8 @@ class Program:
         pairs = Pairs(chosen, routes)
         if tile.rows > 1:
             order, tiles = (empty((size,), torch.int32) for size in (rows, tile_fields(rows, experts, tile.rows)))
-            sort_pairs(tuning, pairs := Pairs(chosen, None, order, tiles), routes, count, experts, tile.rows)
+            pairs = Pairs(chosen, None, order, tiles)
+            sort_pairs(tuning, pairs, routes, count, experts, tile.rows)
 
         gated, factors = empty((2, 1, rows, down.depth), torch.float32)
         stored_product(tuning, tile, gated, x, gate, count, most, pairs=pairs)
@@ -214,12 +215,12 @@ class Program:
         """A plain one."""
         return self._weights.stored[op][0].fields.low[None]
 
-    def _norm(self, run: _Run, op: ops.Norm | None, out: Target | None = None) -> Norm:
+    def _norm(self, run: _Run, op: ops.Norm | None, out: Target | None = None) -> Normalization:
         if op is None:
-            return Norm()
+            return Normalization()
         vectors = self._weights.vectors
         out = out or self._allocate(run, op.out)
-        return Norm(vectors[op.weight], vectors.get(op.bias), op.epsilon, out, op.centered)
+        return Normalization(vectors[op.weight], vectors.get(op.bias), op.epsilon, out, op.centered)
 
     def _allocate(self, run: _Run, value: Value) -> Target:
         forms, shape = self._forms(value), (run.layout.bucket.rows(value.rows), value.width)
@@ -243,6 +244,7 @@ class Program:
 
     def _dense(self, matrix: torch.Tensor) -> torch.Tensor:
         if not matrix.is_contiguous():
-            rowwise(self.tuning, Target(dense := self._device.empty(matrix.shape, torch.float32)), matrix)
+            dense = self._device.empty(matrix.shape, torch.float32)
+            rowwise(self.tuning, Target(dense), matrix)
             matrix = dense
         return matrix[0]

@@ -20,7 +20,7 @@ TILE_FIELDS = 5
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class StagingLayout:
     """Where each part of a bucket's batch lies in the array."""
 
     bucket: Bucket
@@ -36,7 +36,7 @@ class Layout:
     size: int
 
 
-def lay_out(plan: Plan, bucket: Bucket, tile_queries: int, sequence_pages: int = 0) -> Layout:
+def lay_out(plan: Plan, bucket: Bucket, tile_queries: int, sequence_pages: int = 0) -> StagingLayout:
     """`sequence_pages` are the most that one sequence of a decoder can have."""
     size = 0
 
@@ -52,10 +52,10 @@ def lay_out(plan: Plan, bucket: Bucket, tile_queries: int, sequence_pages: int =
     counts = {kind: take(1) for kind in RowKind}
     slots, tables = (take(bucket.tokens if sequence_pages else 0) for _ in range(2))
     pages = take(bucket.sequences * sequence_pages)
-    return Layout(bucket, tile_queries, inputs, selected, tiles, counts, slots, tables, pages, size)
+    return StagingLayout(bucket, tile_queries, inputs, selected, tiles, counts, slots, tables, pages, size)
 
 
-def write(batch: Batch, layout: Layout, array: Ints) -> int:
+def write(batch: Batch, layout: StagingLayout, array: Ints) -> int:
     """Returns the length written. The batch fits the layout's bucket. The array may hold an earlier batch."""
     array[: layout.pages.start] = 0
     for name, values in batch.inputs.items():

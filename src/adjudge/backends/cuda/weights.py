@@ -25,7 +25,7 @@ def padded(width: int) -> int:
     return round_up(width, 16)
 
 
-class Weights:
+class DeviceWeights:
     def __init__(self, plan: Plan, mode: Mode, device: Device) -> None:
         self.vectors: dict[Tensor | None, torch.Tensor] = {}  # in float32, as is a convolution's [taps, channels]
         self.indices: dict[ops.GatherColumns, torch.Tensor] = {}
@@ -38,7 +38,8 @@ class Weights:
 
         def once(*tensors: Tensor) -> list[Stored]:
             """Layers share a RoPE table, and a head may be the embeddings."""
-            if (key := tuple(map(_identity, tensors))) not in uploaded:
+            key = tuple(map(_identity, tensors))
+            if key not in uploaded:
                 uploaded[key] = _upload_stored(tensors, padded(tensors[0].shape[0]), device)
             return [uploaded[key]]
 
@@ -82,7 +83,8 @@ def _upload_stored(tensors: Sequence[Tensor], pitch: int, device: Device) -> Sto
 
 
 def _fields(tensor: Tensor, span: int) -> dict[str, NDArray[Any]]:
-    if names := tensor.data.dtype.names:
+    names = tensor.data.dtype.names
+    if names:
         return {name: tensor.data[name] for name in names}
     if not span:
         return {"low": tensor.data}
@@ -98,7 +100,8 @@ def _upload_matrix(op: ops.Linear, mode: Mode, device: Device) -> list[torch.Ten
     matrix = torch.cat([rows for half in halves for rows in (half, padding)])
     if mode.operand == "float32":
         return [device.upload(matrix.T.contiguous())]
-    parts = [high := matrix.to(getattr(torch, mode.operand))]
+    high = matrix.to(getattr(torch, mode.operand))
+    parts = [high]
     if mode.split and matrix.dtype != torch.float16:
         low = ((matrix.float() - high.float()) * LOW_SCALE.value).half()
         parts += [low] if low.any() else []

@@ -5,7 +5,7 @@ from copy import copy
 import numpy as np
 
 from adjudge.backends.executor import Executor
-from adjudge.backends.reference.stateful import Cache, Stateful
+from adjudge.backends.reference.stateful import ReferenceCache, Stateful
 from adjudge.backends.reference.stateless import FUNCTIONS as FUNCTIONS
 from adjudge.backends.reference.stateless import Matrix, compute
 from adjudge.checkpoint.weights.formats import FORMATS
@@ -35,7 +35,7 @@ class ReferenceExecutor(Executor):
         return tuple(read(value).astype(np.float32) for value in self.plan.outputs)
 
     def reserve_cache(self, size: CacheSize) -> None:
-        self._cache = Cache()
+        self._cache = ReferenceCache()
 
     def copy_page(self, source: int, target: int) -> None:
         self._cache.pages[target] = {op: entries.copy() for op, entries in self._cache.pages[source].items()}

@@ -17,7 +17,7 @@ from adjudge.plan.ops import POSITIONS, RowKind, Value
 Stateful = ops.CachedAttention | ops.CausalConv | ops.GatedDelta
 
 
-class Cache:
+class ReferenceCache:
     """Each page and each slot has a matrix for each op that has used it."""
 
     def __init__(self) -> None:

@@ -7,7 +7,7 @@ from itertools import cycle, islice
 from adjudge.backends.executor import Executor, has_cache
 from adjudge.backends.self_check import check_against_cpu
 from adjudge.backends.webgpu.adapters import KINDS, NATIVE_API, Adapter, adapters_of, connect, has_extra, may_have_gpu
-from adjudge.backends.webgpu.connection import Connection
+from adjudge.backends.webgpu.connection import WorkerConnection
 from adjudge.errors import DeviceError
 from adjudge.plan.ops import Plan
 
@@ -38,7 +38,8 @@ def open_checked(plan: Plan, precision: str, threads: int | None, replicas: int)
         return []
     with ExitStack() as undo:
         first = undo.enter_context(closing(connect(NATIVE_API)))
-        if not (real := [each for each in adapters_of(first, NATIVE_API) if each.kind != "software"]):
+        real = [each for each in adapters_of(first, NATIVE_API) if each.kind != "software"]
+        if not real:
             return []
         mode = _mode(NATIVE_API, precision)
         executors = _open_replicas(undo, plan, first, _places(real, NATIVE_API, None, mode), mode, replicas)
@@ -71,15 +72,17 @@ def _places(adapters: list[Adapter], api: str, index: int | None, mode: str) -> 
     # A GPU that lacks the mode is a reason to refuse, not to take a software driver that has it.
     adapters = [each for each in adapters if each.kind != "software"] or adapters
     for kind in KINDS.values():
-        if able := [each for each in adapters if each.kind == kind and mode in each.precisions]:
+        able = [each for each in adapters if each.kind == kind and mode in each.precisions]
+        if able:
             return able
-    if usable := [each for each in adapters if each.precisions]:
+    usable = [each for each in adapters if each.precisions]
+    if usable:
         raise DeviceError(f"{usable[0]} has no 16-bit arithmetic; use --precision fp32")
     raise DeviceError(f"{adapters[0]} has too little workgroup memory or too few threads; use --device cpu")
 
 
 def _open_replicas(
-    undo: ExitStack, plan: Plan, first: Connection, places: list[Adapter], mode: str, replicas: int
+    undo: ExitStack, plan: Plan, first: WorkerConnection, places: list[Adapter], mode: str, replicas: int
 ) -> list[Executor]:
     """Each has a worker of its own. `first` has listed the adapters."""
     executors: list[Executor] = []
@@ -93,7 +96,7 @@ def _open_replicas(
     return executors
 
 
-def _open(plan: Plan, adapter: Adapter, mode: str, connection: Connection) -> Executor:
+def _open(plan: Plan, adapter: Adapter, mode: str, connection: WorkerConnection) -> Executor:
     from adjudge.backends.webgpu.executor import WebGpuExecutor
 
     connection.name = str(adapter)

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from adjudge.backends.webgpu.connection import Connection
+from adjudge.backends.webgpu.connection import WorkerConnection
 from adjudge.errors import DeviceError
 
 APIS = ("vulkan", "metal")
@@ -55,13 +55,13 @@ def may_have_gpu() -> bool:
     return sys.platform != "linux" or any(any(Path("/dev").glob(pattern)) for pattern in _LINUX_DEVICE_FILES)
 
 
-def connect(api: str) -> Connection:
+def connect(api: str) -> WorkerConnection:
     if not has_extra():
         raise DeviceError(f"--device {api} needs adjudge's extra `vulkan`; install it with that extra")
-    return Connection(f"the {api.title()} driver")
+    return WorkerConnection(f"the {api.title()} driver")
 
 
-def adapters_of(connection: Connection, api: str) -> list[Adapter]:
+def adapters_of(connection: WorkerConnection, api: str) -> list[Adapter]:
     return [_adapter(api, *each) for each in enumerate(connection.call("list_adapters", api.title()))]
 
 

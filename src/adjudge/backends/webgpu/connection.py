@@ -20,7 +20,7 @@ _LOST = re.compile(r"device (is |was )?lost", re.IGNORECASE)
 _OUT_OF_MEMORY = re.compile(r"MemoryError|not enough memory|out of memory", re.IGNORECASE)
 
 
-class Connection:
+class WorkerConnection:
     """One worker. `name` is what messages call its device."""
 
     def __init__(self, name: str) -> None:

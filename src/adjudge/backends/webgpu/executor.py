@@ -5,25 +5,25 @@ import numpy as np
 from adjudge.backends.executor import Executor
 from adjudge.backends.webgpu import tuning
 from adjudge.backends.webgpu.adapters import Adapter
-from adjudge.backends.webgpu.connection import Connection
-from adjudge.backends.webgpu.memory import Weights
-from adjudge.backends.webgpu.program import OPS, STAGED, Program
+from adjudge.backends.webgpu.connection import WorkerConnection
+from adjudge.backends.webgpu.memory import WeightBuffers
+from adjudge.backends.webgpu.program import OPS, STAGED, ShaderProgram
 from adjudge.checkpoint.weights.formats import PLAIN_FORMATS
 from adjudge.errors import DeviceError
 from adjudge.plan.batch import Batch, Outputs, TokenSequence, pack
 from adjudge.plan.ops import Plan, RowKind
 
 # Mesa's software driver ends a thread's loops in silence after 65,535 turns. Attention takes up to 1.4 for a key.
-_LONGEST_SOFTWARE_ROW = 32768
+_LONGEST_SOFTWARE_SEQUENCE = 32768
 
 
 class WebGpuExecutor(Executor):
-    def __init__(self, plan: Plan, adapter: Adapter, precision: str, connection: Connection) -> None:
+    def __init__(self, plan: Plan, adapter: Adapter, precision: str, connection: WorkerConnection) -> None:
         """`connection` has opened the adapter. Returns warm, or raises MemoryError."""
         self.backend, self.device, self.precision = adapter.api, str(adapter), precision
         super().__init__(plan, OPS, PLAIN_FORMATS)
         self._adapter, self._connection = adapter, connection
-        self._program = Program(plan, adapter, precision, Weights(connection, adapter.binding_bytes))
+        self._program = ShaderProgram(plan, adapter, precision, WeightBuffers(connection, adapter.binding_bytes))
         connection.call("load", self._program.steps)
 
         # Buffers that grow together, each with its bytes for one row, and how many rows they hold now.
@@ -50,7 +50,10 @@ class WebGpuExecutor(Executor):
         staged, dispatches = self._program.staging.write(batch), self._program.dispatches(batch)
         if any(max(across, down) > self._adapter.grid_size for _, across, down in dispatches):
             raise MemoryError
-        if self._adapter.kind == "software" and np.diff(batch.offsets[RowKind.TOKENS]).max() > _LONGEST_SOFTWARE_ROW:
+        if (
+            self._adapter.kind == "software"
+            and np.diff(batch.offsets[RowKind.TOKENS]).max() > _LONGEST_SOFTWARE_SEQUENCE
+        ):
             raise MemoryError
         self._reserve(STAGED, len(staged))
         for kind in RowKind:

@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from adjudge.backends.webgpu.connection import Connection
+from adjudge.backends.webgpu.connection import WorkerConnection
 from adjudge.backends.webgpu.tuning import ceil_div
 from adjudge.checkpoint.weights.tensor import Tensor
 from adjudge.errors import DeviceError
@@ -15,7 +15,7 @@ _PIECE_BYTES = 2**27  # of a table. It is the least that a binding may hold, and
 
 
 @dataclass(frozen=True)
-class Layout:
+class MatrixLayout:
     """A matrix as a kernel sees it: each row is runs of `run` values, such as heads, from `column` on."""
 
     format: str
@@ -31,9 +31,9 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Matrix:
+class DeviceMatrix:
     buffer: str
-    layout: Layout
+    layout: MatrixLayout
 
     def in_runs(self, run: int) -> Self:
         return replace(self, layout=replace(self.layout, run=run, runs=self.layout.run // run))
@@ -58,43 +58,43 @@ class Activations:
             self._shapes[name], busy_until[name] = shape, last_read.get(op.out.buffer, step)
             self._places[op.out.buffer] = name, shape[1]
 
-    def __getitem__(self, value: Value) -> Matrix:
+    def __getitem__(self, value: Value) -> DeviceMatrix:
         name, stride = self._places[value.buffer]
-        return Matrix(name, Layout("F32", stride, value.column, value.width))
+        return DeviceMatrix(name, MatrixLayout("F32", stride, value.column, value.width))
 
     def row_bytes(self, kind: RowKind) -> dict[str, int]:
         """By buffer."""
         return {name: 4 * stride for name, (own, stride) in self._shapes.items() if own is kind}
 
 
-class Weights:
+class WeightBuffers:
     """Uploads each tensor once, in its stored format."""
 
-    def __init__(self, connection: Connection, binding_bytes: int) -> None:
+    def __init__(self, connection: WorkerConnection, binding_bytes: int) -> None:
         self._connection, self._binding_bytes = connection, binding_bytes
-        self._uploaded: dict[tuple[Tensor, range], Matrix] = {}
+        self._uploaded: dict[tuple[Tensor, range], DeviceMatrix] = {}
 
-    def whole(self, tensor: Tensor) -> Matrix:
+    def whole(self, tensor: Tensor) -> DeviceMatrix:
         rows = len(np.atleast_2d(tensor.data))
         if rows * _row_bytes(tensor) > self._binding_bytes:
             problem = f"{tensor.name} is larger than the {self._binding_bytes // 2**20:,} MiB that a kernel can read"
             raise DeviceError(f"{problem} on {self._connection.name}; use another --device")
         return self._upload(tensor, range(rows))
 
-    def pieces(self, table: Tensor) -> dict[range, Matrix]:
+    def pieces(self, table: Tensor) -> dict[range, DeviceMatrix]:
         """By their rows."""
         rows, step = table.shape[0], min(self._binding_bytes, _PIECE_BYTES) // _row_bytes(table)
         spans = (range(start, min(start + step, rows)) for start in range(0, rows, step))
         return {span: self._upload(table, span) for span in spans}
 
-    def _upload(self, tensor: Tensor, rows: range) -> Matrix:
+    def _upload(self, tensor: Tensor, rows: range) -> DeviceMatrix:
         if (tensor, rows) not in self._uploaded:
             data, name = np.atleast_2d(tensor.data)[rows.start : rows.stop], f"weights {len(self._uploaded)}"
             stride = _padded(data.shape[1])
             if stride != data.shape[1]:
                 data = np.pad(data, ((0, 0), (0, stride - data.shape[1])))
             self._connection.call("upload", name, data.tobytes())
-            self._uploaded[tensor, rows] = Matrix(name, Layout(tensor.format, stride, 0, tensor.shape[-1]))
+            self._uploaded[tensor, rows] = DeviceMatrix(name, MatrixLayout(tensor.format, stride, 0, tensor.shape[-1]))
         return self._uploaded[tensor, rows]
 
 

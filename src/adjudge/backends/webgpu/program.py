@@ -9,7 +9,7 @@ import jinja2
 
 from adjudge.backends.webgpu import tuning
 from adjudge.backends.webgpu.adapters import Adapter
-from adjudge.backends.webgpu.memory import Activations, Layout, Matrix, Weights
+from adjudge.backends.webgpu.memory import Activations, DeviceMatrix, MatrixLayout, WeightBuffers
 from adjudge.backends.webgpu.staging import AttentionTiles, Input, Selected, Staging
 from adjudge.backends.webgpu.tuning import ceil_div
 from adjudge.checkpoint.weights.tensor import Tensor
@@ -41,10 +41,10 @@ class _Launch:
     choose: Callable[[Batch], tuple[int, int, int]]  # which step, and its grid
 
 
-class Program:
+class ShaderProgram:
     """Making one uploads the weights."""
 
-    def __init__(self, plan: Plan, adapter: Adapter, precision: str, weights: Weights) -> None:
+    def __init__(self, plan: Plan, adapter: Adapter, precision: str, weights: WeightBuffers) -> None:
         self.activations = Activations(plan)
         self.staging = Staging()
         self.steps: list[tuple[str, list[str]]] = []
@@ -89,7 +89,7 @@ class Program:
             case ops.Attention():
                 self._attention(op)
 
-    def _map(self, op: ops.Op, reads: dict[str, Matrix], run: int | None = None, **settings: object) -> None:
+    def _map(self, op: ops.Op, reads: dict[str, DeviceMatrix], run: int | None = None, **settings: object) -> None:
         """A thread for every four values of the result."""
         run = run or op.out.width
         quads = op.out.width // run * ceil_div(run, 4)
@@ -141,10 +141,10 @@ class Program:
 
         self._launches.append(_Launch((step,), (kind, across), choose))
 
-    def _tensors(self, **tensors: Tensor | None) -> dict[str, Matrix]:
+    def _tensors(self, **tensors: Tensor | None) -> dict[str, DeviceMatrix]:
         return {name: self._weights.whole(tensor) for name, tensor in tensors.items() if tensor}
 
-    def _step(self, kernel: str, op: ops.Op, reads: dict[str, Matrix], run: int, **settings: object) -> int:
+    def _step(self, kernel: str, op: ops.Op, reads: dict[str, DeviceMatrix], run: int, **settings: object) -> int:
         out = self.activations[op.out].in_runs(run)
         layouts = tuple((name, matrix.layout) for name, matrix in reads.items())
         source = _source(kernel, out.layout, layouts, kind=int(op.out.rows), **settings)
@@ -156,7 +156,7 @@ class Program:
 
 
 @cache
-def _source(kernel: str, out: Layout, reads: tuple[tuple[str, Layout], ...], **settings: object) -> str:
+def _source(kernel: str, out: MatrixLayout, reads: tuple[tuple[str, MatrixLayout], ...], **settings: object) -> str:
     """Sizes are constants in it, so the layers of a model share their kernels."""
     sizes = {"ROWS": tuning.ROWS, "ROW_THREADS": tuning.ROW_THREADS}
     return _TEMPLATES.get_template(f"{kernel}.wgsl").render(out=out, reads=dict(reads), **sizes, **settings)

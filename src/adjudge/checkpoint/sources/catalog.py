@@ -9,4 +9,4 @@ from pathlib import Path
 class Catalog:
     vet: Callable[[Path], object]  # sees a folder's configs before its weights are downloaded, and may raise
     family_files: tuple[str, ...]  # which some family has beside the usual configs, tokenizer and weights
-    gguf_types: tuple[str, ...]  # the families that a GGUF may name
+    gguf_types: tuple[str, ...]  # the families that a GGUF of llama.cpp's may name

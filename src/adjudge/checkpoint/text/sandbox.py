@@ -138,14 +138,16 @@ def _limited(name: str, function: Any) -> Callable[..., Any]:
 def _measured_items(items: Iterator[Any]) -> Iterator[Any]:
     size = 0
     for item in items:
-        _spend(size := size + _size(item, _limits.get().size))
+        size = size + _size(item, _limits.get().size)
+        _spend(size)
         yield item
 
 
 def _join(pieces: Iterable[str]) -> str:
     kept, size = [], 0
     for piece in pieces:
-        _spend(size := size + len(piece))
+        size = size + len(piece)
+        _spend(size)
         kept.append(piece)
     return "".join(kept)
 
@@ -226,7 +228,8 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         elif isinstance(function, Macro) and (function.catch_varargs or function.catch_kwargs):
             _measured((arguments, keywords))
         method = getattr(function, "__wrapped__", function)  # the sandbox wraps str.format
-        if isinstance(owner := getattr(method, "__self__", None), str | bytes):
+        owner = getattr(method, "__self__", None)
+        if isinstance(owner, str | bytes):
             if method.__name__ == "join" and arguments:
                 arguments = (_measured(list(arguments[0])), *arguments[1:])
                 _foresee("join", arguments[0], owner)

@@ -178,7 +178,8 @@ def _optional(path: Path, schema: type[Any]) -> Any:
 def _templates(folder: Path, config: _TokenizerConfig) -> dict[str, str]:
     """Files win over the config, as in transformers."""
     paths = {name: folder / file for name, file in TEMPLATE_FILES.items()}
-    if found := {name: _read_text(path) for name, path in paths.items() if path.exists()}:
+    found = {name: _read_text(path) for name, path in paths.items() if path.exists()}
+    if found:
         return found
     if isinstance(config.chat_template, str):
         return {"default": config.chat_template}

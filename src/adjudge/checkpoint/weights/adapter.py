@@ -48,7 +48,8 @@ def read_adapter_config(folder: Path) -> AdapterConfig:
     """With the base that Kev's head names, if there is one."""
     path = folder / ADAPTER_CONFIG
     config, settings = read_config(path, AdapterConfig), read_config(path, dict[str, Any])
-    if used := next((name for name in _UNSUPPORTED if settings.get(name)), None):
+    used = next((name for name in _UNSUPPORTED if settings.get(name)), None)
+    if used:
         raise CheckpointError(f"{path} sets {used}, which adjudge cannot merge; merge the adapter with PEFT")
     if (folder / KEV_HEAD).exists():
         head = read_pickle(folder / KEV_HEAD)
@@ -82,7 +83,8 @@ class Merged:
     def rows(self, name: str, rows: Any = slice(None)) -> Floats:
         """In float32, so that the caller rounds once. `rows` is a slice or an array of indices."""
         values = self.tensors[name][rows].to_float32()
-        if update := self.updates.get(name):
+        update = self.updates.get(name)
+        if update:
             change = update.up[rows].to_float32() @ update.down.to_float32()
             return np.asarray(values + change * np.float32(update.scale))
         return values
@@ -101,7 +103,8 @@ class Merged:
         def place(name: str, shape: tuple[int, ...]) -> str:
             if name not in names:
                 raise wrong_base(f"the base has no {quote(name)}")
-            if (found := self.tensors[names[name]].shape) != shape:
+            found = self.tensors[names[name]].shape
+            if found != shape:
                 raise wrong_base(f"{quote(name)} is {list(shape)} in the adapter and {list(found)} in the base")
             return names[name]
 
@@ -121,7 +124,8 @@ class Merged:
             self.updates[stored] = _Update(down, up, _scale(config, factor[1], down.shape[0]))
         if not self.updates:
             raise damaged(path, "it has no LoRA weights")
-        if skipped := _skipped_layer(config, _depth(base), names, self.updates):
+        skipped = _skipped_layer(config, _depth(base), names, self.updates)
+        if skipped:
             raise wrong_base(f"it has no weights for {quote(skipped)}")
 
 

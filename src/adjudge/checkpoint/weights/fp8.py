@@ -28,14 +28,14 @@ class _Group(msgspec.Struct):
     weights: _Scheme | None = None
 
 
-class _Quantization(msgspec.Struct):
+class _Fp8Settings(msgspec.Struct):
     quant_method: str = "an unnamed method"
     weight_block_size: tuple[Size, Size] | None = None
     config_groups: dict[str, _Group] | None = None
 
 
 class _Config(msgspec.Struct):
-    quantization_config: _Quantization | None = None
+    quantization_config: _Fp8Settings | None = None
 
 
 def tile_shape(config: Path) -> tuple[int, int]:
@@ -53,7 +53,8 @@ def tile_shape(config: Path) -> tuple[int, int]:
 def attach_scales(config: Path, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """The tensors, with those that only scale another one folded into it."""
     tile, folder = tile_shape(config), config.parent
-    if packed := next((name for name in tensors if name.endswith(_PACKED)), None):
+    packed = next((name for name in tensors if name.endswith(_PACKED)), None)
+    if packed:
         raise CheckpointError(f"{folder} has packed weights ({quote(packed)}), as GPTQ and AWQ write; {_ADVICE}")
     result = {name: tensor for name, tensor in tensors.items() if not name.endswith(_ACTIVATION_SCALES)}
     for name, tensor in tensors.items():

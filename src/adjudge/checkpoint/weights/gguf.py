@@ -78,7 +78,8 @@ def read_gguf(path: Path) -> Gguf:
         if others and not part.exists():
             raise CheckpointError(f"{part} is missing; put all {len(others) + 1} parts of the model in one folder")
     metadata, tensors = read_part(first)
-    if (count := _whole_number(first, metadata, "split.count", 1) or 1) != len(others) + 1:
+    count = _whole_number(first, metadata, "split.count", 1) or 1
+    if count != len(others) + 1:
         raise CheckpointError(
             f"{first} is one of {count} parts, which its name must say; restore the names NAME-00001-of-{count:05}.gguf"
         )
@@ -87,7 +88,8 @@ def read_gguf(path: Path) -> Gguf:
         if _whole_number(part, own, "split.no", 0) != number or found.keys() & tensors.keys():
             raise CheckpointError(f"{part} is not part {number + 1} of {first.name}; download all parts again")
         tensors |= found
-    if (expected := _whole_number(first, metadata, "split.tensors.count", len(tensors))) != len(tensors) and others:
+    expected = _whole_number(first, metadata, "split.tensors.count", len(tensors))
+    if expected != len(tensors) and others:
         raise damaged(first, f"its parts hold {len(tensors):,} tensors, not {expected:,}")
     return Gguf(first, metadata, Weights(first, tensors))
 

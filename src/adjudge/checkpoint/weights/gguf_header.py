@@ -76,7 +76,8 @@ def read_header(path: Path, content: mmap.mmap) -> Header:
         raise damaged(path, f"its header claims {tensor_count:,} tensors and {key_count:,} settings")
     metadata: dict[str, Any] = {}
     for _ in range(key_count):
-        if (key := cursor.string()) in metadata:
+        key = cursor.string()
+        if key in metadata:
             raise damaged(path, f"it has the setting {quote(key)} twice")
         metadata[key] = cursor.value(key)
     tensors = [cursor.tensor() for _ in range(tensor_count)]

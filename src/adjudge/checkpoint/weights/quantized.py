@@ -78,7 +78,8 @@ def _intact(path: Path, header: bytes, end: int) -> mmap.mmap | None:
 def _built(name: str, path: Path, header: bytes, end: int, matrices: Sequence[Tensor]) -> mmap.mmap | bytes:
     try:
         with locked(path):
-            if content := _intact(path, header, end):  # another process was at it
+            content = _intact(path, header, end)
+            if content:  # another process was at it
                 return content
             _log.warning("rounding %s to int8; the result is kept in %s", name, path)
             with drafted(path) as draft, draft.open("wb") as file:
@@ -103,7 +104,8 @@ def _parts(header: bytes, matrices: Sequence[Tensor]) -> Iterator[bytes]:
     yield header
     for matrix in matrices:
         for rows in row_runs(matrix.shape):
-            require_range(matrix.name, values := matrix[rows].to_float32(), FORMAT)
+            values = matrix[rows].to_float32()
+            require_range(matrix.name, values, FORMAT)
             yield _rounded(values)
 
 

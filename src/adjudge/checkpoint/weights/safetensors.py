@@ -56,7 +56,8 @@ def _read_shards(index: Path) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     for shard in shard_names(index):
         found = read_tensors(index.parent / shard)
-        if repeated := found.keys() & tensors.keys():
+        repeated = found.keys() & tensors.keys()
+        if repeated:
             raise damaged(index, f"two of its shards hold {quote(min(repeated))}")
         tensors |= found
     return tensors

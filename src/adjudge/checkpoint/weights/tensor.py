@@ -67,7 +67,8 @@ class Tensor:
 
     def to_float32(self) -> Floats:
         values = decode(self.format, self.data)
-        if scales := self.scales:
+        scales = self.scales
+        if scales:
             rows, columns = values.shape
             values *= scales.of_rows(np.arange(rows))[:, np.arange(columns) // scales.columns]
         return values

@@ -31,10 +31,12 @@ def narrowed(name: str, values: Floats, stored: str) -> NDArray[Any]:
 def require_range(name: str, values: Floats, stored: str) -> None:
     """The block formats keep their scales in F16, so they get its range too."""
     largest = np.finfo(np.float32 if stored == "F32" else np.float16).max
-    if not (peak := np.abs(values).max()) <= largest:
+    peak = np.abs(values).max()
+    if not peak <= largest:
         raise CheckpointError(f"{quote(name)} has the value {peak:g}, which {stored} cannot hold; check the weights")
 
 
 def require_space(folder: Path, size: int) -> None:
-    if (free := shutil.disk_usage(folder).free) < size:
+    free = shutil.disk_usage(folder).free
+    if free < size:
         raise OSError(errno.ENOSPC, f"it needs {size / 1e9:,.1f} GB, and the disk has {free / 1e9:,.1f} GB free")

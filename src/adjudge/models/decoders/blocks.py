@@ -1,19 +1,19 @@
-"""Layers that decoders share. Products that read one operand are traced in a row, so that a backend can join them."""
+"""Layers that decoders share. GEMMs that read one operand are traced together, so that a backend can join them."""
 
 from dataclasses import replace
 from typing import Literal
 
 from adjudge.checkpoint.weights.tensor import Tensor
 from adjudge.models.blocks import IDS, linear
-from adjudge.models.decoders.config import Config
-from adjudge.models.decoders.scope import Scope
+from adjudge.models.decoders.config import DecoderConfig
+from adjudge.models.decoders.scope import DecoderScope
 from adjudge.plan.ops import Value
 
 EMBEDDINGS = "model.embed_tokens.weight"
 _HEAD = "lm_head.weight"
 
 
-def hidden_states(scope: Scope, config: Config) -> Value:
+def hidden_states(scope: DecoderScope, config: DecoderConfig) -> Value:
     """[selected, hidden_size], after the final norm."""
     trace = scope.trace
     x = trace.embed(scope.take(EMBEDDINGS, config.vocab_size, config.hidden_size), IDS)
@@ -25,13 +25,13 @@ def hidden_states(scope: Scope, config: Config) -> Value:
     return rms_norm(scope / "model.norm", config, x)
 
 
-def output_weight(scope: Scope, config: Config) -> Tensor:
+def output_weight(scope: DecoderScope, config: DecoderConfig) -> Tensor:
     """A file that has its own head uses it, as in transformers, even if the config calls it tied."""
     tied = config.tie_word_embeddings and _HEAD not in scope
     return scope.take(EMBEDDINGS if tied else _HEAD, config.vocab_size, config.hidden_size)
 
 
-def rms_norm(scope: Scope, config: Config, x: Value, size: int | None = None) -> Value:
+def rms_norm(scope: DecoderScope, config: DecoderConfig, x: Value, size: int | None = None) -> Value:
     """Over each row, or each head of `size`."""
     weight = scope.take("weight", size or x.width)
     if config.norms_add_one and not scope.gguf:
@@ -39,18 +39,18 @@ def rms_norm(scope: Scope, config: Config, x: Value, size: int | None = None) ->
     return scope.trace.norm(x, weight, None, config.rms_norm_eps, centered=False)
 
 
-def gated_mlp(scope: Scope, x: Value, inner: int, bias: bool = False) -> Value:
+def gated_mlp(scope: DecoderScope, x: Value, inner: int, bias: bool = False) -> Value:
     return linear(scope / "down_proj", swiglu(scope, x, inner, bias), x.width, bias)
 
 
-def swiglu(scope: Scope, x: Value, inner: int, bias: bool = False) -> Value:
+def swiglu(scope: DecoderScope, x: Value, inner: int, bias: bool = False) -> Value:
     gate = scope.trace.activation(linear(scope / "gate_proj", x, inner, bias), "silu")
     return scope.trace.mul(gate, linear(scope / "up_proj", x, inner, bias))
 
 
 def attention(
-    scope: Scope,
-    config: Config,
+    scope: DecoderScope,
+    config: DecoderConfig,
     x: Value,
     *,
     bias: bool = False,
@@ -68,14 +68,16 @@ def attention(
     return linear(scope / "o_proj", mixed, x.width, output_bias)
 
 
-def projections(scope: Scope, config: Config, x: Value, bias: bool, queries_per_head: int = 1) -> list[Value]:
+def projections(
+    scope: DecoderScope, config: DecoderConfig, x: Value, bias: bool, queries_per_head: int = 1
+) -> list[Value]:
     heads = {"q": queries_per_head * config.num_attention_heads, "k": config.key_heads, "v": config.key_heads}
     return [linear(scope / f"{name}_proj", x, count * config.head_size, bias) for name, count in heads.items()]
 
 
 def attend(
-    scope: Scope,
-    config: Config,
+    scope: DecoderScope,
+    config: DecoderConfig,
     query: Value,
     key: Value,
     value: Value,

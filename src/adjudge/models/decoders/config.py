@@ -5,8 +5,8 @@ from typing import Annotated, Any, ClassVar, Literal
 import msgspec
 
 from adjudge.checkpoint.config import Positive, Size
-from adjudge.models.decoders.rope import Rope, Share, Theta
-from adjudge.models.decoders.scope import Scope
+from adjudge.models.decoders.rope import RopeConfig, Theta, _Fraction
+from adjudge.models.decoders.scope import DecoderScope
 from adjudge.plan.ops import Value
 
 # Sizes that work is done for before any tensor's shape confirms them. Each is far above any published model's.
@@ -25,7 +25,7 @@ class _Quantization(msgspec.Struct):
             raise ValueError(f"{self.quant_method[:20]!r} weights are not supported; use FP8, or a GGUF of the model")
 
 
-class Config(msgspec.Struct, kw_only=True):
+class DecoderConfig(msgspec.Struct, kw_only=True):
     """A field with one possible value is a setting that other programs act on, and that this architecture refuses."""
 
     model_type: ClassVar[str]
@@ -43,11 +43,11 @@ class Config(msgspec.Struct, kw_only=True):
     num_nextn_predict_layers: LayerCount = 0  # after the others, for speculative decoding only
     rms_norm_eps: Positive = 1e-6
     tie_word_embeddings: bool = False
-    rope_parameters: Rope | None = None
-    rope_scaling: Rope | None = None
+    rope_parameters: RopeConfig | None = None
+    rope_scaling: RopeConfig | None = None
     rope_theta: Theta = 10000.0
     original_max_position_embeddings: Size | None = None
-    partial_rotary_factor: Share | None = None
+    partial_rotary_factor: _Fraction | None = None
     rotary_dim: HeadSize | None = None
     hidden_act: Literal["silu", "swish"] = "silu"
     is_causal: bool | None = None
@@ -56,7 +56,7 @@ class Config(msgspec.Struct, kw_only=True):
     def __post_init__(self) -> None:
         self.num_key_value_heads = self.num_key_value_heads or self.num_attention_heads
         self.head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
-        rope = self.rope_parameters = self.rope_scaling or self.rope_parameters or Rope()
+        rope = self.rope_parameters = self.rope_scaling or self.rope_parameters or RopeConfig()
         rope.rope_theta = rope.rope_theta or self.rope_theta
         original = self.original_max_position_embeddings or rope.original_max_position_embeddings
         rope.original_max_position_embeddings = original or self.max_position_embeddings
@@ -81,7 +81,7 @@ class Config(msgspec.Struct, kw_only=True):
         return self.head_dim
 
     @property
-    def rope(self) -> Rope:
+    def rope(self) -> RopeConfig:
         assert self.rope_parameters
         return self.rope_parameters
 
@@ -101,9 +101,9 @@ class Config(msgspec.Struct, kw_only=True):
         keys = self.key_heads * self.head_size
         return {"attn_qkv": {"attn_q": self.num_attention_heads * self.head_size, "attn_k": keys, "attn_v": keys}}
 
-    def mixer(self, scope: Scope, x: Value, layer: int) -> Value:
+    def mixer(self, scope: DecoderScope, x: Value, layer: int) -> Value:
         """The half of a layer in which tokens meet. It returns `scope.needed_rows`."""
         raise NotImplementedError
 
-    def mlp(self, scope: Scope, x: Value, layer: int) -> Value:
+    def mlp(self, scope: DecoderScope, x: Value, layer: int) -> Value:
         raise NotImplementedError

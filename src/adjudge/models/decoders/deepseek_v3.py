@@ -15,15 +15,15 @@ from adjudge.checkpoint.weights.formats import PLAIN_FORMATS
 from adjudge.checkpoint.weights.tensor import Tensor
 from adjudge.models.blocks import linear
 from adjudge.models.decoders.blocks import gated_mlp
-from adjudge.models.decoders.config import Config, HeadSize, LayerCount
+from adjudge.models.decoders.config import DecoderConfig, HeadSize, LayerCount
 from adjudge.models.decoders.experts import experts
-from adjudge.models.decoders.scope import Scope
+from adjudge.models.decoders.scope import DecoderScope
 from adjudge.plan.ops import Value
 
 _LATENT_EPSILON = 1e-6  # whatever rms_norm_eps is
 
 
-class DeepseekV3(Config, kw_only=True):
+class DeepseekV3(DecoderConfig, kw_only=True):
     model_type = "deepseek_v3"
     gguf_architecture = "deepseek2"
 
@@ -67,7 +67,7 @@ class DeepseekV3(Config, kw_only=True):
         absent |= {"norm_topk_prob": False, "routed_scaling_factor": 1}
         settings.update(absent | {"scoring_func": "softmax"} | settings)
 
-    def mixer(self, scope: Scope, x: Value, layer: int) -> Value:
+    def mixer(self, scope: DecoderScope, x: Value, layer: int) -> Value:
         trace, scope, heads = scope.trace, scope / "self_attn", self.num_attention_heads
         rank, plain, rotated = self.kv_lora_rank, self.qk_nope_head_dim, self.qk_rope_head_dim
         compressed = linear(scope / "kv_a_proj_with_mqa", x, rank + rotated, self.attention_bias)
@@ -90,14 +90,14 @@ class DeepseekV3(Config, kw_only=True):
         mixed = trace.cached_attention(query, key, key.columns(0, rank), rank + rotated, scale)
         return linear(scope / "o_proj", trace.head_linear(mixed, value_weight, heads), x.width, self.attention_bias)
 
-    def _query(self, scope: Scope, x: Value) -> Value:
+    def _query(self, scope: DecoderScope, x: Value) -> Value:
         width = self.num_attention_heads * (self.qk_nope_head_dim + self.qk_rope_head_dim)
         if self.q_lora_rank is None:
             return linear(scope / "q_proj", x, width, bias=False)
         latent = _norm(scope / "q_a_layernorm", linear(scope / "q_a_proj", x, self.q_lora_rank, self.attention_bias))
         return linear(scope / "q_b_proj", latent, width, bias=False)
 
-    def _head_weights(self, scope: Scope) -> tuple[Tensor, Tensor]:
+    def _head_weights(self, scope: DecoderScope) -> tuple[Tensor, Tensor]:
         """[heads * rank, plain] and [heads * value size, rank]. Only newer GGUFs store them so; others need a copy."""
         heads, rank, plain, size = self.num_attention_heads, self.kv_lora_rank, self.qk_nope_head_dim, self.v_head_dim
         if "k_b_proj.weight" in scope:
@@ -112,7 +112,7 @@ class DeepseekV3(Config, kw_only=True):
         transposed = np.ascontiguousarray(keys.data.reshape(heads, plain, rank).swapaxes(1, 2)).reshape(-1, plain)
         return replace(keys, data=transposed), both[rows[:, plain:].ravel()]
 
-    def mlp(self, scope: Scope, x: Value, layer: int) -> Value:
+    def mlp(self, scope: DecoderScope, x: Value, layer: int) -> Value:
         trace, scope, count = scope.trace, scope / "mlp", self.n_routed_experts
         if layer < self.first_k_dense_replace:
             return gated_mlp(scope, x, self.intermediate_size)
@@ -131,5 +131,5 @@ class DeepseekV3(Config, kw_only=True):
         return trace.add(routed, gated_mlp(scope / "shared_experts", x, shared)) if shared else routed
 
 
-def _norm(scope: Scope, x: Value) -> Value:
+def _norm(scope: DecoderScope, x: Value) -> Value:
     return scope.trace.norm(x, scope.take("weight", x.width), None, _LATENT_EPSILON, centered=False)

@@ -1,13 +1,13 @@
 """A layer's experts, which a file holds as one tensor for each or as stacks."""
 
-from adjudge.models.decoders.scope import Scope
+from adjudge.models.decoders.scope import DecoderScope
 from adjudge.plan.ops import Value
 
 _NAMES = ("gate_proj", "up_proj", "down_proj")
 
 
 def experts(
-    scope: Scope, x: Value, routes: Value, count: int, inner: int, names: tuple[str, str, str] = _NAMES
+    scope: DecoderScope, x: Value, routes: Value, count: int, inner: int, names: tuple[str, str, str] = _NAMES
 ) -> Value:
     """`names` are those of one expert's gate, up and down matrices."""
     shapes = (inner, x.width), (inner, x.width), (x.width, inner)

@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from adjudge.checkpoint.weights.tensor import Tensor, Weights
-from adjudge.models.decoders.config import Config
+from adjudge.models.decoders.config import DecoderConfig
 
 
-def separate_tensors(weights: Weights, config: Config) -> Weights:
+def separate_tensors(weights: Weights, config: DecoderConfig) -> Weights:
     """Cuts fused projections into views of their rows, and renames Ollama's tensors.
 
     A tensor that the file has in both forms is left as it is, for the model to refuse.

@@ -2,12 +2,12 @@
 
 from adjudge.checkpoint.config import Size
 from adjudge.models.decoders.blocks import attention, gated_mlp
-from adjudge.models.decoders.config import Config
-from adjudge.models.decoders.scope import Scope
+from adjudge.models.decoders.config import DecoderConfig
+from adjudge.models.decoders.scope import DecoderScope
 from adjudge.plan.ops import Value
 
 
-class Llama(Config, kw_only=True):
+class Llama(DecoderConfig, kw_only=True):
     model_type = "llama"
     gguf_architecture = "llama"
 
@@ -18,14 +18,14 @@ class Llama(Config, kw_only=True):
     sliding_window: Size | None = None
     layer_types: None = None
 
-    def mixer(self, scope: Scope, x: Value, layer: int) -> Value:
+    def mixer(self, scope: DecoderScope, x: Value, layer: int) -> Value:
         # The converter reorders the rows of each query and key head, so that neighbours rotate together.
         bias, window = self.attention_bias, self.sliding_window
         return attention(
             scope / "self_attn", self, x, bias=bias, output_bias=bias, window=window, interleaved=scope.gguf
         )
 
-    def mlp(self, scope: Scope, x: Value, layer: int) -> Value:
+    def mlp(self, scope: DecoderScope, x: Value, layer: int) -> Value:
         return gated_mlp(scope / "mlp", x, self.intermediate_size, self.mlp_bias)
 
 

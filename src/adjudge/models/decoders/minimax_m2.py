@@ -5,14 +5,14 @@ from typing import Any, Literal
 from adjudge.checkpoint.config import Size
 from adjudge.models.blocks import linear
 from adjudge.models.decoders.blocks import attention
-from adjudge.models.decoders.config import Config, HeadSize
+from adjudge.models.decoders.config import DecoderConfig, HeadSize
 from adjudge.models.decoders.experts import experts
 from adjudge.models.decoders.rope import Theta
-from adjudge.models.decoders.scope import Scope
+from adjudge.models.decoders.scope import DecoderScope
 from adjudge.plan.ops import Value
 
 
-class MiniMaxM2(Config, kw_only=True):
+class MiniMaxM2(DecoderConfig, kw_only=True):
     model_type = "minimax_m2"
     gguf_architecture = "minimax-m2"
     partial_rope = True
@@ -34,10 +34,10 @@ class MiniMaxM2(Config, kw_only=True):
         settings["num_local_experts"] = settings.pop("num_experts", None)
         settings["intermediate_size"] = settings.pop("moe_intermediate_size", settings.get("intermediate_size"))
 
-    def mixer(self, scope: Scope, x: Value, layer: int) -> Value:
+    def mixer(self, scope: DecoderScope, x: Value, layer: int) -> Value:
         return attention(scope / "self_attn", self, x, norm="row")
 
-    def mlp(self, scope: Scope, x: Value, layer: int) -> Value:
+    def mlp(self, scope: DecoderScope, x: Value, layer: int) -> Value:
         # transformers calls this block `mlp`, and gives it the published name only when it saves one tensor an expert.
         scope, count = scope / ("mlp" if "mlp.gate.weight" in scope else "block_sparse_moe"), self.num_local_experts
         logits, bias = linear(scope / "gate", x, count, bias=False), scope.take("e_score_correction_bias", count)

@@ -7,13 +7,13 @@ import msgspec
 from adjudge.checkpoint.config import Size
 from adjudge.models.blocks import linear
 from adjudge.models.decoders.blocks import attention, gated_mlp
-from adjudge.models.decoders.config import Config, HeadSize
+from adjudge.models.decoders.config import DecoderConfig, HeadSize
 from adjudge.models.decoders.experts import experts
-from adjudge.models.decoders.scope import Scope
+from adjudge.models.decoders.scope import DecoderScope
 from adjudge.plan.ops import Value
 
 
-class _Qwen(Config, kw_only=True):
+class _Qwen(DecoderConfig, kw_only=True):
     intermediate_size: Size
     use_sliding_window: bool = False
     sliding_window: Annotated[int, msgspec.Meta(ge=0, le=2**24)] | None = 4096
@@ -38,7 +38,7 @@ class _Qwen(Config, kw_only=True):
         if settings.get("sliding_window"):
             raise ValueError("sliding_window is set, and the file does not say for which layers")
 
-    def mlp(self, scope: Scope, x: Value, layer: int) -> Value:
+    def mlp(self, scope: DecoderScope, x: Value, layer: int) -> Value:
         return gated_mlp(scope / "mlp", x, self.intermediate_size)
 
 
@@ -46,7 +46,7 @@ class Qwen2(_Qwen, kw_only=True):
     model_type = "qwen2"
     gguf_architecture = "qwen2"
 
-    def mixer(self, scope: Scope, x: Value, layer: int) -> Value:
+    def mixer(self, scope: DecoderScope, x: Value, layer: int) -> Value:
         return attention(scope / "self_attn", self, x, bias=True, window=self.window(layer))
 
 
@@ -57,7 +57,7 @@ class Qwen3(_Qwen, kw_only=True):
     head_dim: HeadSize | None = 128
     attention_bias: bool = False
 
-    def mixer(self, scope: Scope, x: Value, layer: int) -> Value:
+    def mixer(self, scope: DecoderScope, x: Value, layer: int) -> Value:
         bias, window = self.attention_bias, self.window(layer)
         return attention(scope / "self_attn", self, x, bias=bias, output_bias=bias, norm="head", window=window)
 
@@ -87,7 +87,7 @@ class Qwen3Moe(Qwen3, kw_only=True):
         super().adapt_gguf(settings)
         settings.setdefault("norm_topk_prob", True)
 
-    def mlp(self, scope: Scope, x: Value, layer: int) -> Value:
+    def mlp(self, scope: DecoderScope, x: Value, layer: int) -> Value:
         if layer in (self.mlp_only_layers or ()) or (layer + 1) % self.decoder_sparse_step:
             return super().mlp(scope, x, layer)
         logits = linear(scope / "mlp.gate", x, self.num_experts, bias=False)

@@ -9,13 +9,13 @@ from adjudge.checkpoint.config import Size
 from adjudge.checkpoint.weights.tensor import Tensor
 from adjudge.models.blocks import linear
 from adjudge.models.decoders.blocks import attend, gated_mlp, projections, rms_norm, swiglu
-from adjudge.models.decoders.config import Config, HeadSize, Layers
+from adjudge.models.decoders.config import DecoderConfig, HeadSize, Layers
 from adjudge.models.decoders.experts import experts
-from adjudge.models.decoders.scope import Scope
+from adjudge.models.decoders.scope import DecoderScope
 from adjudge.plan.ops import Value
 
 
-class _Hybrid(Config, kw_only=True):
+class _Hybrid(DecoderConfig, kw_only=True):
     partial_rope = True
     norms_add_one = True
 
@@ -74,12 +74,12 @@ class _Hybrid(Config, kw_only=True):
             "ssm_beta_alpha": {"ssm_beta": heads, "ssm_alpha": heads},
         }
 
-    def mixer(self, scope: Scope, x: Value, layer: int) -> Value:
+    def mixer(self, scope: DecoderScope, x: Value, layer: int) -> Value:
         if self.is_recurrent(layer):
             return self._delta_net(scope / "linear_attn", x)
         return self._gated_attention(scope / "self_attn", x)
 
-    def _gated_attention(self, scope: Scope, x: Value) -> Value:
+    def _gated_attention(self, scope: DecoderScope, x: Value) -> Value:
         trace, size = scope.trace, self.head_size
         both, key, value = projections(scope, self, x, self.attention_bias, queries_per_head=2)
         columns = np.arange(both.width).reshape(-1, 2, size)  # each head is its query, then its gate
@@ -88,7 +88,7 @@ class _Hybrid(Config, kw_only=True):
         gate = trace.activation(trace.gather_columns(columns[:, 1], scope.needed_rows(both)), "sigmoid")
         return linear(scope / "o_proj", trace.mul(mixed, gate), x.width, self.attention_bias)
 
-    def _delta_net(self, scope: Scope, x: Value) -> Value:
+    def _delta_net(self, scope: DecoderScope, x: Value) -> Value:
         trace, heads = scope.trace, self.linear_num_value_heads
         key_heads, key_size, inner = (
             self.linear_num_key_heads,
@@ -117,7 +117,7 @@ class Qwen35(_Hybrid, kw_only=True):
 
     intermediate_size: Size
 
-    def mlp(self, scope: Scope, x: Value, layer: int) -> Value:
+    def mlp(self, scope: DecoderScope, x: Value, layer: int) -> Value:
         return gated_mlp(scope / "mlp", x, self.intermediate_size)
 
 
@@ -136,7 +136,7 @@ class Qwen35Moe(_Hybrid, kw_only=True):
         settings.pop("intermediate_size", None)  # no layer is dense
         settings.pop("norm_topk_prob", None)  # transformers normalises whatever a config says
 
-    def mlp(self, scope: Scope, x: Value, layer: int) -> Value:
+    def mlp(self, scope: DecoderScope, x: Value, layer: int) -> Value:
         trace, scope = scope.trace, scope / "mlp"
         logits = linear(scope / "gate", x, self.num_experts, bias=False)
         share = trace.activation(

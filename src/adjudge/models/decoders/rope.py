@@ -13,17 +13,17 @@ from adjudge.models.blocks import rope_periods
 RopeType = Literal["default", "linear", "llama3", "yarn"]
 Theta = Annotated[float, msgspec.Meta(gt=1, le=1e30)]
 Factor = Annotated[float, msgspec.Meta(ge=1e-6, le=1e6)]
-Share = Annotated[float, msgspec.Meta(gt=0, le=1)]
+_Fraction = Annotated[float, msgspec.Meta(gt=0, le=1)]
 _Weight = Annotated[float, msgspec.Meta(ge=0, le=100)]
 
 
-class Rope(msgspec.Struct, forbid_unknown_fields=True):
+class RopeConfig(msgspec.Struct, forbid_unknown_fields=True):
     """`rope_parameters` of transformers 5, or `rope_scaling` of transformers 4."""
 
     rope_type: RopeType | None = None
     type: RopeType = "default"  # the older name
     rope_theta: Theta | None = None
-    partial_rotary_factor: Share | None = None
+    partial_rotary_factor: _Fraction | None = None
     factor: Factor | None = None
     original_max_position_embeddings: Size | None = None
     low_freq_factor: Factor = 1.0

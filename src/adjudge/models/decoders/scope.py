@@ -9,7 +9,7 @@ from adjudge.plan.ops import Value
 
 
 @dataclass(frozen=True, kw_only=True)
-class Scope(blocks.Scope):
+class DecoderScope(blocks.Scope):
     stored_name: Callable[[str], str]
     gguf: bool  # llama.cpp's converter reorders some weights, and folds constants into others
     rope: Tensor
@@ -23,7 +23,8 @@ class Scope(blocks.Scope):
 
     def take_squeezed(self, name: str, *shape: int) -> Tensor:
         """`take`, for a tensor that files store with or without axes of length 1."""
-        found = self.weights.tensors.get(stored := self.stored_name(self.prefix + name))
+        stored = self.stored_name(self.prefix + name)
+        found = self.weights.tensors.get(stored)
         alike = found is not None and [n for n in found.shape if n != 1] == [n for n in shape if n != 1]
         tensor = self.weights.take(stored, *(found.shape if found and alike else shape))
         return replace(tensor, data=tensor.data.reshape(*shape[:-1], -1))

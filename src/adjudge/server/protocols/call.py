@@ -12,7 +12,7 @@ from adjudge.decisions.results import Answer, Result
 from adjudge.errors import RequestError, explain_mismatch, quote
 from adjudge.generation.sampling import Sampling
 from adjudge.server.config import Limits
-from adjudge.server.dispatcher import Item
+from adjudge.server.dispatcher import Submission
 from adjudge.server.registry import Registry
 from adjudge.tasks.decide.decider import Decider
 
@@ -23,7 +23,7 @@ _MOST_WARNINGS = 64  # in one reply
 Content = str | dict[str, Any] | list[Any]
 # For the OpenAPI document. The code that reads such a value checks it, with a better message than msgspec's.
 Text = Annotated[str, Meta(extra_json_schema={"minLength": 1})]
-Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+PositiveInteger = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 
 
 class Controls(msgspec.Struct, kw_only=True):
@@ -32,8 +32,8 @@ class Controls(msgspec.Struct, kw_only=True):
     model: str | None = None
     priority: Annotated[int, Meta(ge=-(2**31), le=2**31 - 1)] | None = None
     allow_truncation: bool | None = None
-    max_len: Positive | None = None
-    head_max_len: Positive | None = None
+    max_len: PositiveInteger | None = None
+    head_max_len: PositiveInteger | None = None
     lang: str | None = None
     lang_guess: str | None = None
 
@@ -50,8 +50,8 @@ class Events(msgspec.Struct):
     events: list[object]
 
 
-class Call(msgspec.Struct):
-    items: Sequence[Item]
+class DecisionCall(msgspec.Struct):
+    items: Sequence[Submission]
     render: Callable[[list[Any], float], object]  # from the items' results, and the seconds since the call arrived
     partial: bool = False  # whether `render` takes an exception in place of a result
 
@@ -60,8 +60,10 @@ class Call(msgspec.Struct):
         return sum([len(item[1].questions) for item in self.items if isinstance(item, tuple)])
 
 
-def lone(model: Decider, request: Request, render: Callable[[Result, float], object]) -> Call:
-    return Call([(model, request)], lambda results, seconds: warned(render(results[0], seconds), request.warnings))
+def single_call(model: Decider, request: Request, render: Callable[[Result, float], object]) -> DecisionCall:
+    return DecisionCall(
+        [(model, request)], lambda results, seconds: warned(render(results[0], seconds), request.warnings)
+    )
 
 
 def warned(reply: object, warnings: Sequence[str]) -> object:

@@ -10,7 +10,7 @@ from adjudge.decisions.questions import QuestionType
 from adjudge.decisions.results import Answer, Cut, Result
 from adjudge.errors import RequestError, TokenBudgetError
 from adjudge.generation.messages import ContentPart, text_of
-from adjudge.server.protocols.call import Call, Context, Events, as_object, convert, lone
+from adjudge.server.protocols.call import Context, DecisionCall, Events, as_object, convert, single_call
 from adjudge.server.protocols.single import Stated, Texts, numbers, one_question
 from adjudge.server.protocols.text import StreamOptions, overflow
 from adjudge.server.protocols.text_chat import TextChat
@@ -73,7 +73,7 @@ class ChatReply(Struct):
     object: Literal["chat.completion"] = "chat.completion"
 
 
-def chat(content: object, context: Context) -> Call | TextChat:
+def chat(content: object, context: Context) -> DecisionCall | TextChat:
     fields = as_object(content)
     guided = fields.get("structured_outputs")
     asked = [
@@ -99,10 +99,10 @@ def chat(content: object, context: Context) -> Call | TextChat:
         )
         return _stream(reply, body.stream_options or StreamOptions()) if body.stream else reply
 
-    return _with_overflow(lone(model, one_question(content, context, kind, text, texts), render))
+    return _with_overflow(single_call(model, one_question(content, context, kind, text, texts), render))
 
 
-def _with_overflow(call: Call) -> Call:
+def _with_overflow(call: DecisionCall) -> DecisionCall:
     """Returns the call with its error for a question that is too long in the words of a chat's."""
 
     def render(results: list[Result | Exception], seconds: float) -> object:
@@ -111,7 +111,7 @@ def _with_overflow(call: Call) -> Call:
             raise overflow(result) if isinstance(result, TokenBudgetError) else result
         return call.render(results, seconds)
 
-    return Call(call.items, render, partial=True)
+    return DecisionCall(call.items, render, partial=True)
 
 
 def _task(body: ChatBody) -> tuple[QuestionType, list[str] | None]:

@@ -64,7 +64,8 @@ class Completions(TextCall):
         max_tokens = context.sampling.max_tokens or _DEFAULT_TOKENS if body.max_tokens is None else body.max_tokens
         sampling = body.sampling(context.sampling, max_tokens, body.logprobs)
         super().__init__(context.registry.generator(body.model), as_object(content), body, sampling, len(self._prompts))
-        if self.count > (limit := context.limits.max_states):
+        limit = context.limits.max_states
+        if self.count > limit:
             raise RequestError(f"the call asks for {self.count:,} completions, and --max-states is {limit:,}")
         self._echoes = bool(body.echo)
         self._unechoed: dict[int, tuple[str, list[Logprob]]] = {}  # by choice

@@ -13,16 +13,16 @@ from adjudge.decisions.request import build_request
 from adjudge.decisions.results import Answer, Cut, Result
 from adjudge.errors import RequestError, quote
 from adjudge.server.protocols.call import (
-    Call,
     Context,
     Controls,
+    DecisionCall,
     Text,
     Warned,
     as_object,
     convert,
     extras,
     keys_of,
-    lone,
+    single_call,
 )
 from adjudge.server.protocols.decisions_input import (
     InputItem,
@@ -44,20 +44,20 @@ class DecisionLevel(Struct):
     description: str | None = None
 
 
-class _Question(Struct, kw_only=True, tag_field="type"):
+class _NamedQuestion(Struct, kw_only=True, tag_field="type"):
     instructions: Text | Annotated[list[InputPart], Meta(min_length=1)]
     name: str | None = None
 
 
-class Predicate(_Question, tag="predicate"):
+class Predicate(_NamedQuestion, tag="predicate"):
     pass
 
 
-class Choice(_Question, tag="choice"):
+class Choice(_NamedQuestion, tag="choice"):
     choices: Annotated[list[DecisionChoice], Meta(min_length=2)]
 
 
-class Score(_Question, tag="score"):
+class Score(_NamedQuestion, tag="score"):
     levels: Annotated[list[DecisionLevel], Meta(min_length=2)]
 
 
@@ -123,7 +123,7 @@ class DecisionsReply(Warned):
     usage: DecisionsUsage
 
 
-def decisions(content: object, context: Context) -> Call:
+def decisions(content: object, context: Context) -> DecisionCall:
     controls = as_object(content)
     context.check_question_count(controls.get("questions"))
     _refuse_misnamed_instructions(controls.get("questions"))
@@ -139,7 +139,9 @@ def decisions(content: object, context: Context) -> Call:
         return DecisionsReply(result.model, list(map(_answer, body.questions, result.answers.values())), usage)
 
     warnings = list(islice(_warnings(controls), _MOST_WARNINGS))
-    return lone(context.find(body.model), build_request(as_state(body.input), questions, controls, warnings), render)
+    return single_call(
+        context.find(body.model), build_request(as_state(body.input), questions, controls, warnings), render
+    )
 
 
 def _refuse_misnamed_instructions(questions: object) -> None:

@@ -82,6 +82,7 @@ def _entry(item: InputItem, tools: dict[str | None, str], where: str) -> dict[st
 
 
 def _required(holder: InputItem | InputPart, field: str, where: str) -> Any:
-    if (value := getattr(holder, field)) is None:
+    value = getattr(holder, field)
+    if value is None:
         raise RequestError(f'{where}: {quote(holder.type)} needs "{field}"')
     return value

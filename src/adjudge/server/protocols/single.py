@@ -10,17 +10,17 @@ from adjudge.decisions.request import Request, build_request
 from adjudge.decisions.results import Answer, Result, Usage
 from adjudge.errors import RequestError
 from adjudge.server.protocols.call import (
-    Call,
     Content,
     Context,
     Controls,
+    DecisionCall,
     Text,
     Warned,
     as_object,
     convert,
     extras,
     keys_of,
-    lone,
+    single_call,
 )
 
 Texts = Annotated[list[Text], Meta(extra_json_schema={"minItems": 2})]
@@ -82,19 +82,19 @@ class NoulReply(_Reply):
     probability: float
 
 
-def choice(content: object, context: Context) -> Call:
+def choice(content: object, context: Context) -> DecisionCall:
     refuse_misnamed(as_object(content), "question", INSTRUCTIONS_NAMES)
     body = convert(content, ChoiceBody)
     return _call(content, context, "choice", body.question, body.options, ChoiceReply)
 
 
-def score(content: object, context: Context) -> Call:
+def score(content: object, context: Context) -> DecisionCall:
     refuse_misnamed(as_object(content), "question", INSTRUCTIONS_NAMES)
     body = convert(content, ScoreBody)
     return _call(content, context, "score", body.question, body.levels, ScoreReply)
 
 
-def noul(content: object, context: Context) -> Call:
+def noul(content: object, context: Context) -> DecisionCall:
     refuse_misnamed(as_object(content), "claim", INSTRUCTIONS_NAMES)
     return _call(content, context, "noul", convert(content, NoulBody).claim, None, NoulReply)
 
@@ -135,10 +135,10 @@ def numbers(answer: Answer) -> dict[str, Any]:
 
 def _call(
     content: object, context: Context, kind: QuestionType, text: str, texts: list[str] | None, reply: type[_Reply]
-) -> Call:
+) -> DecisionCall:
     def render(result: Result, seconds: float) -> _Reply:
         latency = round(1000 * seconds)
         return reply(**numbers(result.answers[kind]), model=result.model, usage=result.usage, latency_ms=latency)
 
     model = context.find(as_object(content).get("model"))
-    return lone(model, one_question(content, context, kind, text, texts, _KEYS[kind]), render)
+    return single_call(model, one_question(content, context, kind, text, texts, _KEYS[kind]), render)

@@ -6,17 +6,25 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from adjudge.decisions.calibration import Share
 from adjudge.decisions.keys import STATE_NAMES, refuse_misnamed, unknown_keys
 from adjudge.decisions.questions import Question
 from adjudge.decisions.request import SYSTEM_ONE_KEYS, Request, build_request, parse_questions
 from adjudge.decisions.results import Answer, Result, Usage
 from adjudge.errors import RequestError
-from adjudge.server.dispatcher import Item, at_index
+from adjudge.server.dispatcher import Submission, at_index
 from adjudge.server.failures import ErrorReply, Refusal, describe
-from adjudge.server.protocols.call import Call, Content, Context, Controls, Warned, as_object, lone, warned
+from adjudge.server.protocols.call import (
+    Content,
+    Context,
+    Controls,
+    DecisionCall,
+    Warned,
+    as_object,
+    single_call,
+    warned,
+)
 from adjudge.tasks.decide.decider import Decider
-
-Share = Annotated[float, Meta(ge=0, le=1)]
 
 _KEYS = SYSTEM_ONE_KEYS | {"assets", "images"}  # which are refused unless they are empty
 _BATCH_KEYS = _KEYS - {"state"} | {"states", "batch_size", "sort_by_length"}  # the last two tune `laya.serve`
@@ -87,12 +95,12 @@ class PredictReply(Warned):
     device: str
 
 
-def system_one(content: object, context: Context) -> Call:
+def system_one(content: object, context: Context) -> DecisionCall:
     model, request = _item(content, context)
-    return lone(model, request, lambda result, _: _reply(result, context))
+    return single_call(model, request, lambda result, _: _reply(result, context))
 
 
-def batch(content: object, context: Context) -> Call:
+def batch(content: object, context: Context) -> DecisionCall:
     body = as_object(content)
     states = body.get("states")
     if not isinstance(states, list) or not states:
@@ -101,7 +109,7 @@ def batch(content: object, context: Context) -> Call:
     warnings = unknown_keys(body, _BATCH_KEYS)
     questions, model = _questions(body, context, warnings), _model(body, context)
     build_request("", questions, body)  # a fault in what the states share is the whole call's
-    items: list[Item] = []
+    items: list[Submission] = []
     for state in states:
         try:
             items.append((model, build_request(state, questions, body)))
@@ -115,14 +123,14 @@ def batch(content: object, context: Context) -> Call:
         tokens = sum(result.usage.input_tokens for result in results if isinstance(result, Result))
         return warned(BatchReply(replies, Usage(tokens, 0)), warnings)
 
-    return Call(items, render, partial=True)
+    return DecisionCall(items, render, partial=True)
 
 
-def predict(content: object, context: Context) -> Call:
+def predict(content: object, context: Context) -> DecisionCall:
     """laya.cpp's clients index the results without looking for errors, so an array succeeds or fails as one."""
     entries = content if isinstance(content, list) else [content]
     context.check_state_count(entries)
-    items: list[Item] = []
+    items: list[Submission] = []
     warnings: list[str] = []
     for index, entry in enumerate(entries):
         try:
@@ -137,7 +145,7 @@ def predict(content: object, context: Context) -> Call:
     def render(results: list[Result], seconds: float) -> object:
         return warned(PredictReply(results, round(1000 * seconds, 3), executor.backend, executor.device), warnings)
 
-    return Call(items, render)
+    return DecisionCall(items, render)
 
 
 def jev_confidence(kind: str, probabilities: Sequence[float]) -> float:

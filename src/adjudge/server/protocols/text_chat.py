@@ -122,7 +122,8 @@ class TextChat(TextCall):
         choices = [choice({"role": "assistant", "content": ""})] if index in self._unopened else []
         self._unopened.discard(index)
         fields = {"reasoning_content": part.reasoning, "content": part.text, "tool_calls": _calls(part)}
-        if (delta := {name: value for name, value in fields.items() if value}) or part.logprobs:
+        delta = {name: value for name, value in fields.items() if value}
+        if delta or part.logprobs:
             choices.append(choice(delta, self._logprobs(part)))
         if part.finish_reason:
             choices.append(choice({}, reason=part.finish_reason))

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 
 from adjudge.errors import FileError
 from adjudge.tables.cells import cell_text, is_damaged, repaired
-from adjudge.tables.formats.ragged import Layout
+from adjudge.tables.formats.ragged import RaggedLayout
 from adjudge.tables.formats.text import LONGEST_LINE, choose_encoding, read_lines
 from adjudge.tables.header import HEADER_SEARCH_ROWS, RepeatedHeader, find_header
 from adjudge.tables.table import ReadOptions, Record, Table
@@ -34,13 +34,14 @@ class DelimitedTable(Table):
         self.path, self._encoding = path, choose_encoding(path, options.encoding)
         self.wants_bom = self._encoding != "utf-8"
         self._padded = False
-        self._layout: Layout | None = None  # known once the header is
+        self._layout: RaggedLayout | None = None  # known once the header is
         stated = _STATED.fullmatch(next(read_lines(path, self._encoding), ""))
         self._start = 1 if stated else 0  # the last line that is not data
         delimiters = stated[1] if stated else "\t" * (path.suffix.lower() != ".csv") + _DELIMITERS + _ONE_COLUMN
         # Of equally good ones, the first wins.
         self._delimiter = max(delimiters, key=lambda each: _fit(self._first(each), options, each == _ONE_COLUMN))
-        if not (first := self._first(self._delimiter)):
+        first = self._first(self._delimiter)
+        if not first:
             raise FileError(f"{path} is empty")
         self.skipped, _ = find_header(first, options)
         later = [cell for record in first[self.skipped :] for cell in record.cells[1:] if cell]
@@ -50,7 +51,7 @@ class DelimitedTable(Table):
         header = first[self.skipped]
         self.columns, self._start = header.cells, header.number
         rows = first[self.skipped + 1 :]
-        self._layout = Layout(self.columns, rows)
+        self._layout = RaggedLayout(self.columns, rows)
         self._usual_width = max(len(self.columns), mode([len(row.cells) for row in rows] or [0]))
 
     def records(self) -> Iterator[Record]:
@@ -109,7 +110,7 @@ class DelimitedTable(Table):
             number, after_gap = number + len(lines.taken), empty
             lines.taken.clear()
 
-    def _second_look(self, layout: Layout, cells: list[str], lines: "_Lines") -> tuple[list[str], str | None]:
+    def _second_look(self, layout: RaggedLayout, cells: list[str], lines: "_Lines") -> tuple[list[str], str | None]:
         """Two stray quotes pair up, and join all that lies between them. Returns the row's cells, and any doubt."""
         split = [line.rstrip("\r\n").split(self._delimiter) for line in lines.taken if line.strip()]
         escapes = any('""' in line for line in lines.taken)  # so its writer quotes on purpose
@@ -133,7 +134,8 @@ class _Lines:
         return self
 
     def __next__(self) -> str:
-        self.taken.append(line := self._returned.popleft() if self._returned else next(self._lines))
+        line = self._returned.popleft() if self._returned else next(self._lines)
+        self.taken.append(line)
         return line
 
     def keep_first(self) -> str:

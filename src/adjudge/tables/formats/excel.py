@@ -43,7 +43,8 @@ class ExcelTable(Table):
             names = [each.title for each in book.worksheets if each.sheet_state == "visible" or options.sheet]
             self._uncalculated = _awaits_calculation(path)
         if options.sheet is not None:
-            if not (found := matches(options.sheet, names)):
+            found = matches(options.sheet, names)
+            if not found:
                 raise FileError(f"{path} has no sheet {quote(options.sheet)}; it has {listed(names)}")
             names = [names[found[0]]]
         starts = {name: first for name in names if (first := list(islice(self._rows(name), HEADER_SEARCH_ROWS)))}

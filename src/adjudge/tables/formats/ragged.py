@@ -18,7 +18,7 @@ _SHORT = f"it has fewer cells than the header, so the rest are taken as empty; i
 _UNLIKE = f"it does not start like the other rows; remove it if it is no row, or {_QUOTE_IT}"
 
 
-class Layout:
+class RaggedLayout:
     """What a whole row looks like, judged from the header and the first rows."""
 
     def __init__(self, header: Sequence[str], rows: Sequence[Record]) -> None:

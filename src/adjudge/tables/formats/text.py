@@ -30,7 +30,8 @@ def choose_encoding(path: Path, stated: str | None) -> str:
     """Returns the stated encoding, or else chardet's. A guess that is not Unicode is shown to the user."""
     with path.open("rb") as file:
         start = file.read(4)
-    if kind := _OTHER_FORMATS.get(start):
+    kind = _OTHER_FORMATS.get(start)
+    if kind:
         raise FileError(f"{path} is really {kind} file; give it that suffix, or save it again as CSV")
     if stated is not None:
         try:

@@ -13,7 +13,7 @@ from adjudge.tasks.decide.decider import Decider, Decision
 from adjudge.tasks.streaming import Streamer, detached
 
 Answered = tuple[Result | AdjudgeError, tuple[str, ...]]  # with its request's warnings
-_Entry = tuple[AdjudgeError | None, Sequence[Decision]]  # a refusal, or one decision
+_Attempt = tuple[AdjudgeError | None, Sequence[Decision]]  # a refusal, or one decision
 
 # Past this, tokenizing takes more than a few milliseconds. Below it, the hop to a thread would cost too much.
 _HEAVY_CHARACTERS = 8192
@@ -31,7 +31,7 @@ async def aprepare(decider: Decider, body: object) -> Decision:
 def answer_all(decider: Decider, bodies: Iterable[object]) -> Generator[Answered, None, None]:
     """Yield each body's result or error, in order."""
 
-    def entry(body: object) -> _Entry:
+    def entry(body: object) -> _Attempt:
         try:
             return None, [prepare(decider, body)]
         except AdjudgeError as error:
@@ -52,13 +52,13 @@ async def aanswer_all(
 ) -> AsyncGenerator[Answered, None]:
     """`answer_all`, without blocking the event loop."""
 
-    async def entry(body: object) -> _Entry:
+    async def entry(body: object) -> _Attempt:
         try:
             return None, [await aprepare(decider, body)]
         except AdjudgeError as error:
             return detached(error), []
 
-    async def source() -> AsyncGenerator[_Entry, None]:
+    async def source() -> AsyncGenerator[_Attempt, None]:
         if isinstance(bodies, AsyncIterable):
             async for body in bodies:
                 yield await entry(body)

@@ -13,7 +13,7 @@ from adjudge.backends.cuda.tuning import Tuning
 from adjudge.plan.ops import Function
 
 
-class Norm(NamedTuple):
+class Normalization(NamedTuple):
     weight: torch.Tensor | None = None
     bias: torch.Tensor | None = None
     epsilon: float = 0.0
@@ -33,7 +33,7 @@ def rowwise(
     gate: torch.Tensor | None = None,
     gate_bias: torch.Tensor | None = None,
     residual: torch.Tensor | None = None,
-    norm: Norm = Norm(),  # noqa: B008 - a tuple
+    norm: Normalization = Normalization(),  # noqa: B008 - a tuple
 ) -> None:
     """out = function(scale * x[index] + bias) * (gate + gate_bias) + residual, and norm.out = norm(out).
 
