@@ -79,7 +79,7 @@ def test_fp8_decodes_as_torch_does(name, dtype):
 
     codes = np.arange(256, dtype=np.uint8)
     expected = torch.from_numpy(codes).view(getattr(torch, dtype)).float().numpy()
-    np.testing.assert_array_equal(FORMATS[name].decode(codes), expected)
+    np.testing.assert_array_equal(FORMATS[name].dequantize(codes), expected)
 
 
 @pytest.mark.parametrize("given", [0, 2])

@@ -52,7 +52,7 @@ def test_a_saved_package_gives_the_references_outputs(tmp_path, tiny, name):
     family, request = open_encoder(MODELS[name](tmp_path / "model", tiny)), parse_request(TICKET)
     ids, plan = family.encode_state(request.state), family.plan
     states = (State(ids[:length], False) for length in (5, 90, 30))
-    rows = [family.prompt(*pair, family.budget).rows[0] for pair in zip(request.questions, states, strict=False)]
+    rows = [family.prompt(*pair, family.budget).sequences[0] for pair in zip(request.questions, states, strict=False)]
     description = describe(plan, None, "fp32", (128, 384))
     write_package(package := tmp_path / "model.mlpackage", plan, description)
     executor = CoreMlExecutor(plan, description, predictor(package))

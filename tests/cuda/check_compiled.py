@@ -65,12 +65,12 @@ def assert_sound(binaries, capability, precision):
     assert [compiler.describe(binary) for binary in binaries if spilled(binary)] == []
     assert [compiler.describe(binary) for binary in binaries if uses(binary, "tf32")] == []
     for binary in binaries:
-        multiplies = binary.name.endswith(("_attention", "_product")) and compiler.constants(binary).get("ROWS") != 1
+        multiplies = binary.name.endswith(("_attention", "_gemm")) and compiler.constants(binary).get("ROWS") != 1
         assert uses(binary, "mma") == (multiplies and precision != "fp32" and capability >= 80)
         assert compiler.resources(binary)["REG"] * 32 * binary.metadata.num_warps <= 2**16
         # Triton has checked it against this generation's shared memory. 8.6 has less, and runs the tiles of 8.0.
         assert capability != 80 or binary.metadata.shared <= 1024 * compiler.SHARED_KIB[89]
-        if multiplies and binary.name.endswith("_product") and precision == "compensated":
+        if multiplies and binary.name.endswith("_gemm") and precision == "compensated":
             assert re.search(r"tt\.dot %\w+, %\w+, %cst", binary.asm["ttir"]), "every sum stays in the tensor cores"
 
 
@@ -80,7 +80,7 @@ def test_every_kernel_compiles_without_spills_or_tf32(machine, monkeypatch, larg
     for plan in large_plan, plans.other_variants(64), plans.other_variants(128):
         open_cuda(plan, precision).close()
     binaries = compiler.binaries()
-    products = {"_attention", "_exact_product"} if MODES[precision].exact else {"_attention"}
+    products = {"_attention", "_exact_gemm"} if MODES[precision].exact else {"_attention"}
     assert {binary.name for binary in binaries} == products | {"_mean_rows", "_rope", "_rowwise"}
     assert_sound(binaries, capability, precision)
 
@@ -90,9 +90,9 @@ def test_decoder_kernels_compile_without_spills_or_tf32(machine, capability, pre
     attention = (
         plans.paged_attention(*plans.HEADS[name], window=4095 if name == "SmolLM2" else None) for name in heads
     )
-    for plan in plans.stored_products(*formats), *attention:
+    for plan in plans.stored_gemms(*formats), *attention:
         open_cuda(plan, precision).close()
-    assert {"_stored_product", "_paged_attention"} <= {binary.name for binary in compiler.binaries()}
+    assert {"_stored_gemm", "_paged_attention"} <= {binary.name for binary in compiler.binaries()}
     assert_sound(compiler.binaries(), capability, precision)
 
 

@@ -15,8 +15,8 @@ from triton.runtime.interpreter import InterpretedFunction
 import adjudge
 from adjudge.backends import open_executors
 from adjudge.backends.cuda import device, program, tuning
-from adjudge.backends.cuda.kernels.product import exact_product
-from adjudge.backends.cuda.kernels.stored_product import stored_product
+from adjudge.backends.cuda.kernels.gemm import exact_gemm
+from adjudge.backends.cuda.kernels.stored_gemm import stored_gemm
 from adjudge.errors import DeviceError
 from adjudge.plan.batch import pack
 from adjudge.plan.cache import CacheSize, Chunk, pack_chunks
@@ -110,7 +110,7 @@ def test_replicas_answer_from_their_own_gpus_after_the_self_check(machine, caplo
 
 
 def test_the_self_check_catches_a_gpu_that_drops_part_of_each_product(machine, monkeypatch, small, caplog):
-    monkeypatch.setattr(program, "exact_product", lambda tune, out, x, w: exact_product(tune, out, x[..., :-1], w[:-1]))
+    monkeypatch.setattr(program, "exact_gemm", lambda tune, out, x, w: exact_gemm(tune, out, x[..., :-1], w[:-1]))
     with adjudge.load(small) as model:
         assert model.backend == "cpu"
     assert "Fake 90 (cuda:0) failed its self-check" in caplog.text
@@ -176,12 +176,12 @@ def test_auto_leaves_a_decoder_to_the_cpu_if_its_cache_has_no_room_or_its_steps_
     machine, monkeypatch, caplog, fault
 ):
     def short_in_steps(tune, tile, out, x, weight, *others):
-        stored_product(tune, tile, out, x, weight._replace(depth=16) if tile.rows == 1 else weight, *others)
+        stored_gemm(tune, tile, out, x, weight._replace(depth=16) if tile.rows == 1 else weight, *others)
 
     if "memory" in fault:
         machine.free_bytes = 2**29 + 1000
     else:
-        monkeypatch.setattr(program, "stored_product", short_in_steps)
+        monkeypatch.setattr(program, "stored_gemm", short_in_steps)
     with open_one("auto", plan=decoder_layer()[1]) as executor:
         assert executor.backend == "cpu"
     assert fault in caplog.text and not allocations(machine)

@@ -12,19 +12,19 @@ from adjudge.backends.cuda.kernels import (
     attention,
     columns,
     experts,
+    gemm,
     mean,
     paged,
-    product,
     recurrent,
     rope,
     rowwise,
     stored,
-    stored_product,
+    stored_gemm,
 )
 
 KERNELS = (
-    *(attention._attention, mean._mean_rows, product._exact_product, rope._rope, rowwise._rowwise),
-    *(columns._gather_columns, stored._look_up, stored_product._stored_product),
+    *(attention._attention, mean._mean_rows, gemm._exact_gemm, rope._rope, rowwise._rowwise),
+    *(columns._gather_columns, stored._look_up, stored_gemm._stored_gemm),
     *(paged._write_cache, paged._paged_attention, paged._merge_splits, recurrent._causal_conv, recurrent._gated_delta),
     *(experts._route, experts._sort_pairs, experts._mix_experts),
 )

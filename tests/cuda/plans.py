@@ -57,7 +57,7 @@ def decoder_layer():
     return case, trace.plan(trace.linear(mixed, case.matrix(20, 32, "Q8_0")))
 
 
-def stored_products(*formats):
+def stored_gemms(*formats):
     """A look-up and a product in each format."""
     case, outputs = decoder_cases.Case("stored"), []
     for format in formats:

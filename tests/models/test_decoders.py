@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 
 from adjudge.checkpoint.location import Location
 from adjudge.errors import CheckpointError
-from adjudge.models.architectures import ARCHITECTURES as CONFIGS
+from adjudge.models.architectures import decoder_architectures
 from adjudge.models.decoder import check_decoder_config, is_decoder
 from adjudge.models.decoders.gguf_names import ROPE_SETTINGS, SETTINGS, gguf_name
 from adjudge.models.decoders.rope import RopeConfig
@@ -229,7 +229,9 @@ def loads_or_is_refused(path):
 @given(st.data())
 def test_hostile_configs(folders, tmp_path_factory, data):
     architecture, values = data.draw(st.sampled_from(list(ARCHITECTURES))), st.sampled_from([*HOSTILE, None, {}])
-    changes = data.draw(st.dictionaries(st.sampled_from(CONFIGS[architecture].__struct_fields__), values, max_size=2))
+    changes = data.draw(
+        st.dictionaries(st.sampled_from(decoder_architectures()[architecture].__struct_fields__), values, max_size=2)
+    )
     rope = data.draw(st.dictionaries(st.sampled_from(RopeConfig.__struct_fields__), values, max_size=1))
     scaling = {"rope_type": data.draw(st.sampled_from(["linear", "llama3", "yarn"])), "factor": 2} | rope
     target = tmp_path_factory.getbasetemp() / f"hostile-{architecture}"
@@ -239,7 +241,7 @@ def test_hostile_configs(folders, tmp_path_factory, data):
 @pytest.mark.filterwarnings("error")
 @settings(max_examples=300)
 @given(
-    st.sampled_from([config.gguf_architecture for config in CONFIGS.values()]),
+    st.sampled_from([config.gguf_architecture for config in decoder_architectures().values()]),
     st.dictionaries(st.sampled_from([*SETTINGS, *ROPE_SETTINGS]), st.sampled_from([*HOSTILE, None]), max_size=3),
 )
 def test_hostile_metadata(folders, tmp_path_factory, architecture, metadata):

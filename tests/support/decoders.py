@@ -12,7 +12,7 @@ from string import ascii_uppercase
 import numpy as np
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
-from adjudge.checkpoint.weights.formats import decode
+from adjudge.checkpoint.weights.formats import dequantize
 from tests.support.recorded import requests
 
 TOKENS = 1024  # in the tokenizer. The model has a few rows more, as published ones do
@@ -185,7 +185,7 @@ def _stored(name, values, dtype):
         rows, columns = (np.arange(0, size, FP8_TILE) for size in values.shape)
         scales = np.maximum.reduceat(np.maximum.reduceat(abs(values), rows, 0), columns, 1) / 448
         scaled = values / scales[np.ix_(*(np.arange(size) // FP8_TILE for size in values.shape))]
-        codes = np.searchsorted(decode(dtype, np.arange(126, dtype=np.uint8)), abs(scaled)) + 128 * (scaled < 0)
+        codes = np.searchsorted(dequantize(dtype, np.arange(126, dtype=np.uint8)), abs(scaled)) + 128 * (scaled < 0)
         return {name: (dtype, codes.astype(np.uint8)), f"{name}_scale_inv": ("F32", scales)}
     if dtype in ("BF16", "F8_E4M3"):
         return {name: ("BF16", np.ascontiguousarray(values.view(np.uint16)[..., 1::2]))}

@@ -50,7 +50,7 @@ def machine(monkeypatch):
         workers = []
         monkeypatch.setattr(cuda, "list_gpus", list)
         monkeypatch.setattr(adapters, "find_spec", lambda _: True)
-        monkeypatch.setattr(adapters, "Connection", start)
+        monkeypatch.setattr(adapters, "WorkerConnection", start)
         monkeypatch.setattr(webgpu, "may_have_gpu", lambda: True)
         monkeypatch.setattr(webgpu, "_open", open_one)
         return workers

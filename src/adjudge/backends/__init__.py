@@ -31,7 +31,7 @@ def check_system(device: str) -> None:
 
 
 def open_executors(plan: Plan, device: str, precision: str, threads: int | None, replicas: int) -> list[Executor]:
-    """One executor for each replica, warm. `check_names` has passed."""
+    """Return a warm executor for each replica. The names must have passed `check_names`."""
     backend, _, number = device.partition(":")
     index = int(number) if number else None
     if backend == "cuda":

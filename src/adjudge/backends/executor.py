@@ -10,7 +10,7 @@ from adjudge.plan.ops import Op, Plan
 
 
 def has_cache(plan: Plan) -> bool:
-    """Whether it is a decoder's."""
+    """Tell whether a plan needs a KV cache, as a decoder's does."""
     return bool(page_values(plan) or slot_floats(plan))
 
 
@@ -35,10 +35,10 @@ class Executor(ABC):
 
     @abstractmethod
     def run(self, batch: Batch) -> Outputs:
-        """The plan's outputs, in arrays that the caller owns. Raises MemoryError if the batch does not fit."""
+        """Return the plan's outputs, in arrays that the caller owns. Raises MemoryError if the batch does not fit."""
 
     def lost(self) -> str | None:
-        """Why the device can run no batch at all, if that is so. Any thread may ask, and it never waits."""
+        """Return why the device can run no batch at all, if that is so. Any thread may ask, and it never waits."""
         return None
 
     @property
@@ -46,15 +46,15 @@ class Executor(ABC):
         return 4 * page_values(self.plan)
 
     def free_memory(self) -> int | None:
-        """The bytes that a cache could take without crowding out the weights, where that is known."""
+        """Return the bytes that a cache could take without crowding out the weights, where that is known."""
         return None
 
     def reserve_cache(self, size: CacheSize) -> None:
-        """Once, before a decoder's first batch, which `pack_chunks` makes for this size. May raise MemoryError."""
+        """Allocate the KV cache, once, before a decoder's first batch. It may raise MemoryError."""
         raise DeviceError(f"the {self.backend} backend has no cache, which a decoder needs")
 
     def copy_page(self, source: int, target: int) -> None:
-        """Between batches, like `copy_slot`."""
+        """Copy a page of the KV cache. Like `copy_slot`, it is called only between batches."""
         raise NotImplementedError
 
     def copy_slot(self, source: int, target: int) -> None:

@@ -15,7 +15,7 @@ from adjudge.plan.ops import IDS, POSITIONS, Plan
 
 # Two sequences, the second past one tile of attention and past ModernBERT's window. A CPU takes under a second.
 _LENGTHS = (10, 70)
-# A decoder's three sequences grow past a page in three batches, one for each size of its products' tiles.
+# A decoder's three sequences grow past a page in three batches, one for each size of its GEMMs' tiles.
 _STEPS = (range(14), range(14, 17), range(17, 18))
 CHECK_CACHE = CacheSize(pages=6, slots=3)
 # As a share of the outputs' size. Rounding stays under a fifth of these, and a wrong kernel lands near 1.

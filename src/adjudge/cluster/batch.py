@@ -128,7 +128,7 @@ def _chunks(_: object, job: _Job, places: range, tokens: int) -> Iterator[pa.Tab
 
 
 def _pack(rows: list[Any]) -> pa.Table:
-    """As one value, since cells of mixed types are no Arrow column."""
+    """Pickle rows into one value, since cells of mixed types are no Arrow column."""
     return pa.table({"rows": [pickle.dumps(rows)]})
 
 

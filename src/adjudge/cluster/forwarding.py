@@ -79,7 +79,7 @@ class Forwarding:
         return await self._forward(Forwarded("model", exchange.scope["path_params"]))
 
     async def _ask_all(self, method: str, seconds: float) -> list[Any]:
-        """Each replica's result or error, or nothing if they take longer."""
+        """Return each replica's result or error, or nothing if they take longer."""
         with suppress(TimeoutError, RayServeException):
             async with asyncio.timeout(seconds):
                 return list(await self._handle.broadcast(method).results_async(return_exceptions=True))

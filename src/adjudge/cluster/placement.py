@@ -26,7 +26,7 @@ class Placement:
         return {"num_cpus": self.cpus, "num_gpus": self.gpus}
 
     def room(self, nodes: Sequence[Resources]) -> int:
-        """For how many such replicas. One never spans nodes."""
+        """Count the replicas that fit on these nodes. One never spans nodes."""
         needs = {"CPU": self.cpus} | ({"GPU": self.gpus} if self.gpus else {})
         return sum(min(int(node.get(name, 0) // need) for name, need in needs.items()) for node in nodes)
 

@@ -28,7 +28,7 @@ log = logging.getLogger("adjudge")
 
 @dataclass(frozen=True)
 class Session:
-    """It travels to every replica."""
+    """What every replica needs to load the model. It is pickled and sent to each."""
 
     placement: Placement
     settings: Settings
@@ -37,7 +37,7 @@ class Session:
 
     @contextmanager
     def loading(self) -> Iterator[Settings]:
-        """On a node: the settings that fit its reservation. A failure inside names the node."""
+        """Yield the settings that fit this node's reservation. A failure inside names the node."""
         with suppress(OSError):
             os.chdir(self.folder)
         settings, placement = self.settings, self.placement
@@ -52,7 +52,7 @@ class Session:
 
 @contextmanager
 def connected(cluster: Cluster, settings: Settings) -> Iterator[Session]:
-    """Inside, SIGTERM unwinds as Ctrl-C does. Leaving ends a local Ray."""
+    """Connect to Ray. Meanwhile SIGTERM unwinds as Ctrl-C does, and leaving ends a local Ray."""
     check_device(settings)
     calibration = None if settings.calibration is None else read_calibration(Path(settings.calibration))
     with redirect_stdout(sys.stderr), ExitStack() as stack:  # Ray prints there when a worker dies

@@ -26,7 +26,7 @@ def export(
     overwrite: bool = False,
     check: bool = True,
 ) -> tuple[Description, bool]:
-    """Also says whether the self-check ran, which needs macOS. `output` appears only when it is whole."""
+    """Write a package, which appears only whole. Return its description, and whether macOS could check it."""
     if precision not in ("fp32", "fp16"):
         raise SettingError(f"--precision is {quote(precision)}; use fp32 or fp16")
     check_buckets(buckets)

@@ -99,7 +99,7 @@ def read_calibration(path: Path) -> Calibration:
 
 
 def question_digest(question: Question) -> str:
-    """Of all that a model reads of it. Stored files hold these, so the recipe must not change."""
+    """Hash all that a model reads of a question. Stored files hold these, so the recipe must not change."""
     return (_remembered_digest if question.characters < 4_000 else _digest)(question)
 
 

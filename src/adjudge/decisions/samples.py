@@ -26,12 +26,12 @@ _QUESTIONS = {
 
 
 def sample_requests() -> list[Request]:
-    """Of equal length, and all different."""
+    """Return requests that are all different and of equal length."""
     return [_request(order) for order in permutations(_SENTENCES)]
 
 
 def varied_requests() -> list[Request]:
-    """Few, of all lengths, and cut to fit any model."""
+    """Return a few requests of all lengths, which may be cut to fit any model."""
     parts = [*([sentence] for sentence in _SENTENCES), _SENTENCES[:2], _SENTENCES[:1:-1], _SENTENCES]
     return [_request(sentences, allow_truncation=True) for sentences in parts]
 

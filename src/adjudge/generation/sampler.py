@@ -65,7 +65,7 @@ class Sampler:
         self._generated = _Tally(()) if sampling.presence_penalty or sampling.frequency_penalty else None
 
     def sample(self, logits: Floats) -> int:
-        """Changes `logits`."""
+        """Draw the next token. The penalties change `logits` in place."""
         self.penalize(logits)
         if self._sampling.temperature < _COLDEST:
             token = int(logits.argmax())

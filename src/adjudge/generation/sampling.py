@@ -66,7 +66,7 @@ class Sampling:
     priority: int = 0
 
     def updated(self, options: Mapping[str, Any]) -> Self:
-        """With a caller's values, which are checked."""
+        """Return a copy with a caller's values, which are checked."""
         for name in options.keys() - _NAMES:
             raise RequestError(f"{quote(name)} is not an option; use {', '.join(_NAMES)}")
         return replace(self, **{name: _checked(name, value) for name, value in options.items() if value is not None})
@@ -112,7 +112,7 @@ def _stops(value: object) -> tuple[str, ...]:
 
 
 def _biases(value: object) -> dict[int, float]:
-    """As in OpenAI's protocol, -100 bans a token."""
+    """Check `logit_bias`. As in OpenAI's protocol, -100 bans a token."""
     if not isinstance(value, Mapping):
         raise RequestError("logit_bias must map token ids to numbers")
     biases = {

@@ -71,7 +71,7 @@ class _Pruner:
         return kept
 
     def _own_keywords(self, schema: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Of keywords that clash, those that give a value its shape are kept."""
+        """Return a level's keywords that compile. In a clash, those that give a value its shape are kept."""
         if self._compiles(schema):
             return schema
         kept: dict[str, Any] = {}

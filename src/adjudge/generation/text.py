@@ -26,7 +26,7 @@ class TextStream:
         if not self._stops:
             return text
         text = self._held + text
-        starts = [start for stop in self._stops if (start := text.find(stop)) >= 0]
+        starts = [start for start in map(text.find, self._stops) if start >= 0]
         if starts:
             self.stopped = True
             return text[: min(starts)]

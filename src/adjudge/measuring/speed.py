@@ -46,7 +46,7 @@ def measure(decider: Decider, requests: Sequence[Request], seconds: float) -> li
 
 
 def measure_generation(generator: TextGenerator, seconds: float) -> list[Rate]:
-    """Time llama-bench's two cases, and eight replies at once. Tokens are drawn and decoded as a caller's are."""
+    """Time llama-bench's two cases, and eight replies at once. Tokens are drawn and detokenized as a caller's are."""
     read, written = min(512, generator.context - 1), min(128, generator.context - 1)
     _generate(generator, 1, 1, 1)  # pages the weights in
     rates = []

@@ -108,7 +108,7 @@ class Decoder:
 
 
 def is_decoder(location: Location) -> bool:
-    """Also true of a language model of another architecture, so that `open_decoder` gets to name it."""
+    """Tell whether it is a language model, even of an unknown architecture, which `open_decoder` then names."""
     if location.file:
         return True
     try:

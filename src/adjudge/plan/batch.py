@@ -17,7 +17,7 @@ Outputs = tuple[Floats, ...]  # one matrix for each output of a plan
 
 
 def as_ints(values: Sequence[int]) -> Ints:
-    """Three times as fast as `np.array`, and read-only."""
+    """Return a read-only int32 array, three times as fast as `np.array` would."""
     return np.frombuffer(struct.pack(f"{len(values)}i", *values), np.int32)
 
 

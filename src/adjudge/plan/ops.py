@@ -278,7 +278,7 @@ class Plan:
     inputs: dict[str, int]  # per-token integer input -> the bound that its values stay below
 
     def flops(self, tokens: int, selected: int) -> int:
-        """The floating-point operations in the weight products of a batch. Attention is left out."""
+        """The floating-point operations in the GEMMs of a batch. Attention is left out."""
         rows = {RowKind.TOKENS: tokens, RowKind.SELECTED: selected}
         return sum(2 * rows[op.out.rows] * weight.size for op in self.ops for weight in multiplied_weights(op))
 

@@ -20,7 +20,7 @@ class Answerer(Protocol):
     uncalibrated: list[str]  # the ids of the questions that a calibration lacks
 
     def answers(self, records: Iterator[Record], places: range, progress: Callable[[int], None], /) -> Answers:
-        """In order. `places` count the records within the table, and `progress` gets how many of them have run."""
+        """Yield the records' cells in order. `places` are theirs in the table, and `progress` gets how many ran."""
 
 
 class LocalAnswerer:

@@ -40,7 +40,7 @@ def fit_rule(readings: Sequence[Reading], labels: Sequence[int], max_error: floa
 
 
 def fit_temperature(readings: Sequence[Reading], labels: Sequence[int]) -> float:
-    """By maximum likelihood. As in Platt's method the targets are softened, or a sample without mistakes gives 0."""
+    """Return the likeliest temperature. As in Platt's method targets are softened, or a perfect sample gives 0."""
     logits = np.array([np.divide(reading.logits, reading.temperature) for reading in readings])
     rows, options = logits.shape
     if not np.ptp(logits, axis=1).any():

@@ -82,7 +82,7 @@ def _warn_of_labels(table: Table, question: Question, cells: list[Any], rows: in
 
 
 def _option(question: Question, cell: Any) -> int | None:
-    """None unless the cell names exactly one."""
+    """Return the index of the option that a cell names, or None unless it names exactly one."""
     text, names = cell_text(cell).strip(), option_names(question)
     value = cell_text(narrowed(cell)).strip()
     whole = _WHOLE.fullmatch(value)

@@ -73,7 +73,7 @@ def listed(names: Sequence[str]) -> str:
 
 
 def distinct(names: Iterable[str]) -> list[str]:
-    """For formats that know a column only by its name."""
+    """Make column names distinct, for formats that know a column only by its name."""
     wanted = [repaired(name) or f"column_{number}" for number, name in enumerate(names, 1)]
     taken, counts, result = set(wanted), Counter[str](), []
     for name in wanted:

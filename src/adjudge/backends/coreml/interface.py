@@ -34,7 +34,7 @@ OPS = (
     ops.Rope,
     ops.Attention,
 )
-WEIGHT_FORMATS = FORMATS  # all are decoded at export
+WEIGHT_FORMATS = FORMATS  # all are dequantized at export
 
 Precision = Literal["fp32", "fp16"]
 _PRECISIONS: dict[str, Precision] = {"auto": "fp32", "fp32": "fp32", "compensated": "fp32", "fp16": "fp16"}

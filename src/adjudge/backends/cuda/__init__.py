@@ -1,4 +1,4 @@
-"""The CUDA backend: Triton kernels and cuBLAS products, replayed as CUDA graphs.
+"""The CUDA backend: Triton kernels and cuBLAS GEMMs, replayed as CUDA graphs.
 
 This file picks the GPUs. torch and Triton are imported only once there is one to run on.
 """

@@ -1,4 +1,4 @@
-"""A plan as fused ops: each is one kernel, after a matrix product if its op is linear.
+"""A plan as fused ops: each is one kernel, after a GEMM if its op is linear.
 
 A fused op writes its result in the forms in which it is read later, so nothing is converted in a pass of its own.
 """
@@ -13,7 +13,7 @@ from adjudge.plan.ops import Plan, Value
 
 class Form(Enum):
     WIDE = auto()  # float32
-    OPERAND = auto()  # as the precision's matrix products take it
+    OPERAND = auto()  # as the precision's GEMMs take it
 
 
 @dataclass(frozen=True, eq=False)

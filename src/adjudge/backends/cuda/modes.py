@@ -1,4 +1,4 @@
-"""The precisions. They differ in the operands of matrix products; every sum and the residual stream are float32."""
+"""The precisions. They differ in the operands of GEMMs; every sum and the residual stream are float32."""
 
 from dataclasses import dataclass
 

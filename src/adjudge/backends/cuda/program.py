@@ -11,14 +11,14 @@ from adjudge.backends.cuda.kernels.attention import attention
 from adjudge.backends.cuda.kernels.columns import gather_columns
 from adjudge.backends.cuda.kernels.experts import mix_experts, route, sort_pairs, tile_fields
 from adjudge.backends.cuda.kernels.formats import Target
+from adjudge.backends.cuda.kernels.gemm import exact_gemm
 from adjudge.backends.cuda.kernels.mean import mean_rows
 from adjudge.backends.cuda.kernels.paged import Paging, paged_attention, write_cache
-from adjudge.backends.cuda.kernels.product import exact_product
 from adjudge.backends.cuda.kernels.recurrent import Recurrence, causal_conv, gated_delta
 from adjudge.backends.cuda.kernels.rope import rope
 from adjudge.backends.cuda.kernels.rowwise import Normalization, rowwise
 from adjudge.backends.cuda.kernels.stored import look_up
-from adjudge.backends.cuda.kernels.stored_product import Pairs, stored_product
+from adjudge.backends.cuda.kernels.stored_gemm import Pairs, stored_gemm
 from adjudge.backends.cuda.modes import Mode
 from adjudge.backends.cuda.staging import StagingLayout
 from adjudge.backends.cuda.weights import DeviceWeights, padded
@@ -129,7 +129,7 @@ class Program:
             case ops.GatherColumns():
                 gather_columns(tuning, out, weights.indices[op], *(self._read(run, value) for value in op.operands))
             case ops.HeadLinear():
-                rowwise(tuning, out, self._stored_product(op, run, op.out.width, torch.float32, op.heads))
+                rowwise(tuning, out, self._stored_gemm(op, run, op.out.width, torch.float32, op.heads))
             case ops.Route():
                 route(tuning, out, op, self._read(run, op.x), weights.vectors.get(op.bias))
             case ops.Experts():
@@ -139,7 +139,7 @@ class Program:
         forms, vectors = self._forms(op.out), self._weights.vectors
         # A product that only feeds the next one is rounded at once, which halves the bytes that it moves.
         rounded = not self._mode.exact and forms == {Form.OPERAND} and op.residual is None and fused.norm is None
-        product = self._product(op, run, self._operand_type if rounded else torch.float32)
+        product = self._gemm(op, run, self._operand_type if rounded else torch.float32)
         x = product[:, :, : op.out.width]
         gate = None if op.gate is None else product[:, :, padded(op.out.width) :]
 
@@ -166,29 +166,29 @@ class Program:
                 norm=self._norm(run, fused.norm),
             )
 
-    def _product(self, op: ops.Linear, run: _Run, dtype: torch.dtype) -> torch.Tensor:
+    def _gemm(self, op: ops.Linear, run: _Run, dtype: torch.dtype) -> torch.Tensor:
         if op in self._weights.matrices:
             weights = self._weights.matrices[op]
         else:
             matrix = self._weights.stored[op][0].fields.low
             if self._mode.exact or matrix.dtype != self._operand_type:
-                return self._stored_product(op, run, len(matrix), dtype)
+                return self._stored_gemm(op, run, len(matrix), dtype)
             weights = [matrix.T]  # cuBLAS reads it as it is stored
         x = self._read(run, op.x, Form.OPERAND)
         product = self._device.empty((1, x.shape[1], weights[0].shape[1]), dtype)
         if self._mode.exact:
-            exact_product(self.tuning, product, x, *weights)
+            exact_gemm(self.tuning, product, x, *weights)
         else:
             self._device.multiply(product[0], x[0], *weights)
         return product
 
-    def _stored_product(
+    def _stored_gemm(
         self, op: ops.Linear | ops.HeadLinear, run: _Run, width: int, dtype: torch.dtype, heads: int = 1
     ) -> torch.Tensor:
         x, most, (weight,) = self._read(run, op.x, Form.OPERAND), run.most(op.x.rows), self._weights.stored[op]
         product = self._device.empty((1, x.shape[1], width), dtype)
         count, tile = run.count(op.x.rows), self.tuning.stored_tile(most)
-        stored_product(self.tuning, tile, product, x, weight, count, most, heads)
+        stored_gemm(self.tuning, tile, product, x, weight, count, most, heads)
         return product
 
     def _experts(self, op: ops.Experts, run: _Run, out: Target) -> None:
@@ -203,12 +203,12 @@ class Program:
             sort_pairs(tuning, pairs, routes, count, experts, tile.rows)
 
         gated, factors = empty((2, 1, rows, down.depth), torch.float32)
-        stored_product(tuning, tile, gated, x, gate, count, most, pairs=pairs)
-        stored_product(tuning, tile, factors, x, up, count, most, pairs=pairs)
+        stored_gemm(tuning, tile, gated, x, gate, count, most, pairs=pairs)
+        stored_gemm(tuning, tile, factors, x, up, count, most, pairs=pairs)
         inner = empty((len(x), rows, down.depth), x.dtype)
         rowwise(tuning, Target(None, inner), gated, function="silu", gate=factors)
         results = empty((1, rows, op.out.width), torch.float32)
-        stored_product(tuning, tile, results, inner, down, count, most, pairs=pairs)
+        stored_gemm(tuning, tile, results, inner, down, count, most, pairs=pairs)
         mix_experts(tuning, out, results, routes, most)
 
     def _table(self, op: ops.Embed | ops.Rope) -> torch.Tensor:

@@ -32,7 +32,7 @@ class AttentionTile:
 
 
 @dataclass(frozen=True)
-class ProductTile:
+class GemmTile:
     rows: int
     columns: int
     depth: int  # of a step. For split operands, also how far a tensor core sums: more would cost accuracy
@@ -56,28 +56,26 @@ class PagedTile:
 @dataclass(frozen=True)
 class Tuning:
     attention: AttentionTile
-    small_product: ProductTile
-    large_product: ProductTile
-    stored_products: tuple[ProductTile, ProductTile, ProductTile]  # of one row, a few, and many
+    small_gemm: GemmTile
+    large_gemm: GemmTile
+    stored_gemms: tuple[GemmTile, GemmTile, GemmTile]  # of one row, a few, and many
     multiprocessors: int
     key_splits: int = 16  # with 8 key heads, one sequence then occupies 128 multiprocessors
     row_values: int = 1024  # 4 warps with 8 values a thread: the 16 bytes of float16 that one instruction can move
 
-    def product_tile(self, rows: int, width: int) -> ProductTile:
+    def gemm_tile(self, rows: int, width: int) -> GemmTile:
         """Large tiles move fewer bytes, which pays once they occupy most of the GPU."""
-        large = self.large_product
-        return (
-            large if 3 * rows * width >= 2 * self.multiprocessors * large.rows * large.columns else self.small_product
-        )
+        large = self.large_gemm
+        return large if 3 * rows * width >= 2 * self.multiprocessors * large.rows * large.columns else self.small_gemm
 
-    def stored_tile(self, rows: int) -> ProductTile:
-        """Up to four rows each decode the matrix for themselves, which gives the GPU many more programs."""
-        one, few, many = self.stored_products
+    def stored_tile(self, rows: int) -> GemmTile:
+        """Up to four rows each dequantize the matrix for themselves, which gives the GPU many more programs."""
+        one, few, many = self.stored_gemms
         return one if rows <= 4 else few if rows <= 2 * _FEW_ROWS else many
 
-    def expert_tile(self, rows: int, share: float) -> ProductTile:
+    def expert_tile(self, rows: int, share: float) -> GemmTile:
         """Each expert gets this share of the rows. While they rarely meet in one, sorting them would save nothing."""
-        one, few, many = self.stored_products
+        one, few, many = self.stored_gemms
         return one if rows <= 4 or rows * share <= 0.5 else few if rows * share <= 2 * _FEW_ROWS else many
 
     def paged_tile(self, head_size: int, value_size: int, queries: int) -> PagedTile:
@@ -92,18 +90,18 @@ class Tuning:
 
 def tune(mode: Mode, capability: int, multiprocessors: int, head_size: int) -> Tuning:
     if not mode.split:  # 32 sums a thread, beside the operands that plain multiply-adds keep in registers
-        small = large = ProductTile(64, 64, 16, 4, 2)
+        small = large = GemmTile(64, 64, 16, 4, 2)
     elif capability == _HOPPER:  # 64 sums a thread and 64 for a step's product; 48 KiB a stage
-        small, large = ProductTile(64, 64, 64, 4, 4), ProductTile(128, 128, 64, 8, 4)
+        small, large = GemmTile(64, 64, 64, 4, 4), GemmTile(128, 128, 64, 8, 4)
     else:  # half of that, since the operands pass through registers too
-        small, large = ProductTile(64, 64, 32, 4, 4), ProductTile(64, 128, 32, 8, 4)
+        small, large = GemmTile(64, 64, 32, 4, 4), GemmTile(64, 128, 32, 8, 4)
     attention = _attention_tile(mode, capability, head_size)
-    one = ProductTile(1, 2, 512, 1, 1)  # a run of 16 weights for each thread of one warp, which needs no barriers
+    one = GemmTile(1, 2, 512, 1, 1)  # a run of 16 weights for each thread of one warp, which needs no barriers
     if attention.tensor_cores:
         depth = 32 if mode.split and capability != _HOPPER else 64  # four parts of operands pass through registers
-        stored = one, ProductTile(_FEW_ROWS, 32, 64, 4, 3), ProductTile(64, 64, depth, 4, 2)
+        stored = one, GemmTile(_FEW_ROWS, 32, 64, 4, 3), GemmTile(64, 64, depth, 4, 2)
     else:
-        stored = one, ProductTile(_FEW_ROWS, 32, 32, 4, 2), ProductTile(64, 64, 16, 4, 2)
+        stored = one, GemmTile(_FEW_ROWS, 32, 32, 4, 2), GemmTile(64, 64, 16, 4, 2)
     return Tuning(attention, small, large, stored, multiprocessors)
 
 
@@ -112,8 +110,8 @@ def tune_for_interpreter(mode: Mode, head_size: int) -> Tuning:
     tile = _attention_tile(mode, _HOPPER, head_size)
     if mode.operand == "bfloat16":  # it would multiply their bits as integers, so they are widened, as on 7.5
         tile = replace(tile, tensor_cores=False)
-    product = ProductTile(256, 256, 64, 4, 2)
-    stored = ProductTile(1, 512, 512, 4, 2), ProductTile(_FEW_ROWS, 512, 256, 4, 2), ProductTile(64, 512, 256, 4, 2)
+    product = GemmTile(256, 256, 64, 4, 2)
+    stored = GemmTile(1, 512, 512, 4, 2), GemmTile(_FEW_ROWS, 512, 256, 4, 2), GemmTile(64, 512, 256, 4, 2)
     return Tuning(tile, product, product, stored, 1, key_splits=2, row_values=2**16)
 
 

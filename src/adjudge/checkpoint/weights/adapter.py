@@ -45,7 +45,7 @@ class AdapterConfig(msgspec.Struct):
 
 
 def read_adapter_config(folder: Path) -> AdapterConfig:
-    """With the base that Kev's head names, if there is one."""
+    """Read an adapter's config. A base that Kev's head names replaces the config's own."""
     path = folder / ADAPTER_CONFIG
     config, settings = read_config(path, AdapterConfig), read_config(path, dict[str, Any])
     used = next((name for name in _UNSUPPORTED if settings.get(name)), None)
@@ -81,7 +81,7 @@ class Merged:
             self._apply(base.path.parent, adapter)
 
     def rows(self, name: str, rows: Any = slice(None)) -> Floats:
-        """In float32, so that the caller rounds once. `rows` is a slice or an array of indices."""
+        """Return merged rows in float32, so that the caller rounds once. `rows` is a slice or an array of indices."""
         values = self.tensors[name][rows].to_float32()
         update = self.updates.get(name)
         if update:

@@ -1,4 +1,4 @@
-"""The formats in which weights are stored, and what their bytes mean. Kernels are tested against `decode`."""
+"""The formats in which weights are stored, and what their bytes mean. Kernels are tested against `dequantize`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,15 +17,15 @@ IQ4_LEVELS = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 
 class Format:
     dtype: np.dtype[Any]  # of one block. NumPy has no bfloat16 or FP8, so those values travel as their bits
     block_values: int
-    decode: Callable[[NDArray[Any]], NDArray[Any]]  # [blocks] -> their values, in order
+    dequantize: Callable[[NDArray[Any]], NDArray[Any]]  # [blocks] -> their values, in order
 
 
-def decode(name: str, data: NDArray[Any]) -> Floats:
+def dequantize(name: str, data: NDArray[Any]) -> Floats:
     """[..., blocks] -> [..., values], in a new array."""
     stored = FORMATS[name]
     shape = (*data.shape[:-1], data.shape[-1] * stored.block_values) if data.ndim else ()
     with np.errstate(invalid="ignore"):  # an infinite scale times zero
-        return np.asarray(stored.decode(data.reshape(-1)), np.float32).reshape(shape)
+        return np.asarray(stored.dequantize(data.reshape(-1)), np.float32).reshape(shape)
 
 
 def _fp8(mantissa_bits: int, bias: int, infinities: bool) -> Format:
@@ -89,10 +89,10 @@ def _iq4_xs(block: NDArray[Any]) -> NDArray[Any]:
     return np.asarray(_spread(_scale(block) * (scales - 32)) * IQ4_LEVELS[_fields(block["low"], 4, 16)])
 
 
-def _blocks(values: int, decode: Callable[[NDArray[Any]], NDArray[Any]], **fields: int) -> Format:
+def _blocks(values: int, dequantize: Callable[[NDArray[Any]], NDArray[Any]], **fields: int) -> Format:
     """`fields` are a block's parts in order, with their sizes in bytes. `d` (a scale) and `m` (an offset) are F16."""
     layout = [(name, "<f2") if name in "dm" else (name, "u1", (size,)) for name, size in fields.items()]
-    return Format(np.dtype(layout), values, decode)
+    return Format(np.dtype(layout), values, dequantize)
 
 
 FORMATS: dict[str, Format] = {

@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from adjudge.checkpoint.weights.formats import FORMATS, PLAIN_FORMATS, QUANTIZED_FORMATS, decode
+from adjudge.checkpoint.weights.formats import FORMATS, PLAIN_FORMATS, QUANTIZED_FORMATS, dequantize
 from adjudge.checkpoint.weights.formats import Floats as Floats
 from adjudge.errors import CheckpointError, quote
 
@@ -66,7 +66,7 @@ class Tensor:
         return type(self)(self.name, self.format, self.data[index], scales)
 
     def to_float32(self) -> Floats:
-        values = decode(self.format, self.data)
+        values = dequantize(self.format, self.data)
         scales = self.scales
         if scales:
             rows, columns = values.shape

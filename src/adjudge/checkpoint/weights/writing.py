@@ -23,7 +23,7 @@ def row_runs(shape: tuple[int, ...]) -> Iterator[slice]:
 
 
 def narrowed(name: str, values: Floats, stored: str) -> NDArray[Any]:
-    """As F32 or F16."""
+    """Return the values in their stored format, F32 or F16."""
     require_range(name, values, stored)
     return np.ascontiguousarray(values, STORAGE[stored])
 

@@ -32,7 +32,7 @@ def output_weight(scope: DecoderScope, config: DecoderConfig) -> Tensor:
 
 
 def rms_norm(scope: DecoderScope, config: DecoderConfig, x: Value, size: int | None = None) -> Value:
-    """Over each row, or each head of `size`."""
+    """Normalize each row, or each head of `size`."""
     weight = scope.take("weight", size or x.width)
     if config.norms_add_one and not scope.gguf:
         weight = Tensor(weight.name, "F32", 1 + weight.to_float32())

@@ -20,7 +20,7 @@ _HEADERS = [
 
 
 def handlers() -> dict[str, Handler]:
-    """By path."""
+    """Return the handler of each of the playground's paths."""
     return {path: _serving(name, kind) for path, (name, kind) in _FILES.items()}
 
 

@@ -111,7 +111,8 @@ class Context(msgspec.Struct):
 
 def extras(answer: Answer) -> dict[str, Any]:
     """What only some models and settings add to an answer. Every protocol passes it on under these names."""
-    return {name: value for name in ("label_mass", "review") if (value := getattr(answer, name)) is not None}
+    values = {"label_mass": answer.label_mass, "review": answer.review}
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def as_object(body: object) -> Mapping[str, Any]:

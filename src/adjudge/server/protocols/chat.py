@@ -152,7 +152,7 @@ def _stream(reply: ChatReply, options: StreamOptions) -> Events:
     head = {"id": reply.id, "object": "chat.completion.chunk", "created": reply.created, "model": reply.model}
     choice = {"index": 0, "delta": reply.choices[0].message, "finish_reason": "stop"}
     # Never silent, even without a usage chunk.
-    notes = {name: value for name in ("cuts", "windows") if (value := getattr(reply.usage, name))}
+    notes = {name: getattr(reply.usage, name) for name in ("cuts", "windows") if getattr(reply.usage, name)}
     events: list[object] = [{**head, "choices": [choice], "verdict": reply.verdict, **notes}]
     if options.include_usage:
         events.append({**head, "choices": [], "usage": reply.usage})

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from adjudge.backends.cuda.kernels.formats import Target, store
-from adjudge.backends.cuda.kernels.stored_product import EXPERT_TILE_FIELDS, Pairs
+from adjudge.backends.cuda.kernels.stored_gemm import EXPERT_TILE_FIELDS, Pairs
 from adjudge.backends.cuda.tuning import Tuning
 from adjudge.plan.ops import Route
 

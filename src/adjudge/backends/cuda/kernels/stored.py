@@ -68,13 +68,15 @@ def _look_up(
     STEP: tl.constexpr,
 ):
     row, start = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1) * STEP
-    values = decode(low, high, scales, d, m, tl.load(index + row), start, depth, FORMAT, SPAN, STEP)
+    values = dequantize(low, high, scales, d, m, tl.load(index + row), start, depth, FORMAT, SPAN, STEP)
     column = start + tl.arange(0, STEP)[None, :]
     tl.store(out + row.to(tl.int64)[:, None] * depth + column, values, column < depth)
 
 
 @triton.jit
-def decode(low, high, scales, d, m, row, start, depth, FORMAT: tl.constexpr, SPAN: tl.constexpr, STEP: tl.constexpr):
+def dequantize(
+    low, high, scales, d, m, row, start, depth, FORMAT: tl.constexpr, SPAN: tl.constexpr, STEP: tl.constexpr
+):
     """Columns `start` to `start + STEP` of some rows, in float32 unless F16. Past `depth` they are merely finite."""
     if FORMAT == "F32" or FORMAT == "F16" or FORMAT == "BF16":
         column = start + tl.arange(0, STEP)[None, :]

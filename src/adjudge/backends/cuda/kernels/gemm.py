@@ -1,4 +1,4 @@
-"""The matrix products of `fp32` and `compensated`. cuBLAS could keep the promise of neither.
+"""The GEMMs of `fp32` and `compensated`. cuBLAS could keep the promise of neither.
 
 For float32, torch turns TF32 on or off by a switch that the whole process shares. We may neither rely on it nor flip it
 under other threads.
@@ -18,14 +18,14 @@ from adjudge.backends.cuda.kernels.formats import LOW_SCALE, RANGE
 from adjudge.backends.cuda.tuning import Tuning
 
 
-def exact_product(
+def exact_gemm(
     tuning: Tuning, out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, low_weight: torch.Tensor | None = None
 ) -> None:
     """out = x weight. `out` is dense float32, x is float32 or split, and both weights are [depth, width] alike."""
     (parts, rows, depth), width = x.shape, weight.shape[1]
-    tile = tuning.product_tile(rows, width)
+    tile = tuning.gemm_tile(rows, width)
     # Columns first: programs that run together then share their rows of x, and the weights stay in the L2 cache.
-    _exact_product[triton.cdiv(width, tile.columns), triton.cdiv(rows, tile.rows)](
+    _exact_gemm[triton.cdiv(width, tile.columns), triton.cdiv(rows, tile.rows)](
         *(x, x.stride(0), x.stride(1), weight, low_weight, *weight.stride(), out, rows, width, depth),
         SPLIT=parts > 1,
         ROWS=tile.rows,
@@ -39,7 +39,7 @@ def exact_product(
 
 
 @triton.jit
-def _exact_product(
+def _exact_gemm(
     x,
     part_stride,
     x_stride,

@@ -13,8 +13,8 @@ import triton
 import triton.language as tl
 
 from adjudge.backends.cuda.kernels.formats import LOW_SCALE, RANGE, split
-from adjudge.backends.cuda.kernels.stored import Stored, decode
-from adjudge.backends.cuda.tuning import ProductTile, Tuning
+from adjudge.backends.cuda.kernels.stored import Stored, dequantize
+from adjudge.backends.cuda.tuning import GemmTile, Tuning
 
 EXPERT_TILE_FIELDS = tl.constexpr(3)  # an expert, and the start and stop of some of its pairs in `order`
 
@@ -31,9 +31,9 @@ class Pairs(NamedTuple):
     tiles: torch.Tensor | None = None
 
 
-def stored_product(
+def stored_gemm(
     tuning: Tuning,
-    tile: ProductTile,
+    tile: GemmTile,
     out: torch.Tensor,
     x: torch.Tensor,
     weight: Stored,
@@ -51,7 +51,7 @@ def stored_product(
         row_tiles = triton.cdiv(most * pairs.chosen, tile.rows)
     else:
         row_tiles = len(pairs.tiles) // EXPERT_TILE_FIELDS.value
-    _stored_product[row_tiles * triton.cdiv(width, tile.columns), heads](
+    _stored_gemm[row_tiles * triton.cdiv(width, tile.columns), heads](
         *(x, x.stride(0), x.stride(1), *weight.fields, out, out.stride(1), count),
         *(pairs.routes, pairs.order, pairs.tiles, row_tiles, width, weight.depth),
         FORMAT=weight.format,
@@ -71,7 +71,7 @@ def stored_product(
 
 
 @triton.jit(do_not_specialize=["row_tiles"])
-def _stored_product(
+def _stored_gemm(
     x,
     part_stride,
     x_stride,
@@ -124,12 +124,12 @@ def _stored_product(
     for start in range(0, depth, STEP):
         a = tl.load(left + start, inner < depth - start, 0.0)
         a_low = tl.load(left + part_stride + start, inner < depth - start, 0.0) if SPLIT else a
-        b = decode(low, high, scales, d, m, weight_row, start, depth, FORMAT, SPAN, STEP)
+        b = dequantize(low, high, scales, d, m, weight_row, start, depth, FORMAT, SPAN, STEP)
         if ROWS == 1:
             wide = (a.to(tl.float32) + a_low.to(tl.float32) * (1 / LOW_SCALE)) * RANGE if SPLIT else a.to(tl.float32)
             sums += wide * b.to(tl.float32)
         elif SPLIT:
-            sums = _add_split_product(sums, a, a_low, tl.trans(b))
+            sums = _add_split_gemm(sums, a, a_low, tl.trans(b))
         elif TENSOR_CORES:
             sums = tl.dot(a, tl.trans(b.to(a.dtype)), sums)
         else:  # Triton's default for float32 is TF32
@@ -140,7 +140,7 @@ def _stored_product(
 
 
 @triton.jit
-def _add_split_product(sums, a, a_low, b):
+def _add_split_gemm(sums, a, a_low, b):
     if b.dtype == tl.float16:
         b_high, small = b, tl.dot(a_low, b)
     else:
