@@ -99,10 +99,15 @@ def test_a_damaged_cache_is_made_again(small, cache, damage):
     assert made.read_bytes() == whole
 
 
-def test_new_weights_in_the_same_folder_get_a_new_cache(small, tmp_path):
+@pytest.mark.parametrize("remembered", [False, True])
+def test_new_weights_of_the_same_size_and_date_get_a_new_cache(small, tmp_path, monkeypatch, remembered):
+    monkeypatch.setattr("adjudge.checkpoint.cache._WORTH_REMEMBERING", 0 if remembered else 2**40)
     folder, other = shutil.copytree(small, tmp_path / "model"), random_laya(tmp_path / "other" / "model", seed=1)
     results(folder, "int8", TICKETS[:1])
+    before = (folder / "model.safetensors").stat()
     shutil.copyfile(other / "model.safetensors", folder / "model.safetensors")
+    os.utime(folder / "model.safetensors", ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert (folder / "model.safetensors").stat().st_size == before.st_size
     assert results(folder, "int8", TICKETS[:1]) == results(other, "int8", TICKETS[:1])
 
 

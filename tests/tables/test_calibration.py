@@ -146,7 +146,7 @@ def test_it_is_tied_to_the_budgets(run, smallest):
 
 def test_a_remembered_digest_follows_the_file(smallest, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(identity, "_WORTH_REMEMBERING", 0)
+    monkeypatch.setattr("adjudge.checkpoint.cache._WORTH_REMEMBERING", 0)
     location = Location("", shutil.copytree(smallest, tmp_path / "model"))
     assert identity.model_digest(location) == (first := identity.model_digest(location))
     weights = location.folder / "model.safetensors"

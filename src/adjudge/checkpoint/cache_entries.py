@@ -7,8 +7,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from adjudge.checkpoint.cache import fingerprint
-
 
 @contextmanager
 def locked(entry: Path) -> Iterator[None]:
@@ -57,7 +55,9 @@ class StampedFolder:
                     (draft / self.stamp_name).write_bytes(self._stamp(draft))
 
     def _stamp(self, folder: Path) -> bytes:
-        files = fingerprint(sorted(path for path in folder.rglob("*") if path.name != self.stamp_name))
+        """Only adjudge writes here, so sizes and dates are enough for the entry's own files."""
+        paths = sorted(path for path in folder.rglob("*") if path.is_file() and path.name != self.stamp_name)
+        files = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
         return json.dumps({"version": self.version, "inputs": self.inputs, "files": files}).encode()
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from adjudge.checkpoint.sources.identity import file_digest
+from adjudge.checkpoint.cache import file_digest
 from adjudge.decisions.calibration import question_digest
 from adjudge.errors import FileError, RequestError, quote
 from adjudge.settings import Settings
