@@ -21,17 +21,27 @@ enum class Function : int32_t { none, gelu, gelu_tanh, relu, silu, tanh, sigmoid
 enum class Format : int32_t {
   f32, f16, bf16,  // the plain formats
   f8_e4m3, f8_e5m2,
-  q4_0, q4_1, q5_0, q5_1, q8_0, q2_k, q3_k, q4_k, q5_k, q6_k, iq4_nl, iq4_xs
+  q4_0, q4_1, q5_0, q5_1, q8_0, q2_k, q3_k, q4_k, q5_k, q6_k, iq4_nl, iq4_xs,
+  bf16_tiles  // what `adjudge_pack` writes
 };
 // clang-format on
 enum RowKind : int32_t { token_rows, selected_rows, row_kinds };
 
-// A float matrix in the arena. With room for n rows of its kind, it starts offset * n + column floats into their part.
+// How a buffer is held. src/adjudge/backends/cpu/layouts.py says which ops may read and write each.
+enum class Layout : int32_t {
+  rows,
+  panels,      // of kernels/panel.h, or rows if there are few
+  vectors,     // [tiles of 16 rows][width][16], on `amx` like the next two
+  bf16_tiles,  // of kernels/x86/token_tiles.h, in one part
+  split_tiles  // in three
+};
+
+// A matrix in the arena. With room for n rows of its kind, its buffer starts offset * n floats into their part.
 struct Value {
   int64_t offset;
   int32_t column, width, stride;  // a width of 0 means that the operand is absent
   RowKind kind;
-  int32_t packed;  // held as panels. Only a norm or a linear op writes one, and only a linear op's x reads it, whole
+  Layout layout;
 };
 
 // A matrix as its file stores it, [out, in]. It may sit at any address.
@@ -43,12 +53,21 @@ struct Weight {
   Format format;
 };
 
+// How an op multiplies. Formats that are not named stay with float32.
+enum class Arithmetic : int32_t {
+  float32,
+  integer,     // quantized formats, with activations that are rounded to bytes
+  bf16,        // both sides rounded: plain formats, attention, and Q8_0 on `amx`. Needs `avx512bf16` or `amx`
+  compensated  // plain formats, with both sides cut into bf16 parts. Needs the same
+};
+
 constexpr int kMostSiblings = 4;
 
 // src/adjudge/plan/ops.py says what each setting means.
 struct Op {
   OpCode code;
   Function function;
+  Arithmetic arithmetic;
   Value out, x, y, z;  // the operands in their order. A linear op's y is the residual
   Weight weight, gate;
   const Weight* experts;                  // [count][gate, up, down]
@@ -61,7 +80,9 @@ struct Op {
   int32_t head_size;  // experts: the inner width
   int32_t window;     // negative for none
   int32_t groups, kept_groups;
-  int32_t siblings;  // linear: how many ops, from this one on, share x and a format and have no residual. At least 1
+  // How many ops, from this one on, run together: linear ops that share x and a format and have no residual, or a rope
+  // op and the attention that alone reads it. At least 1.
+  int32_t siblings;
   int32_t causal, grouped, centered, interleaved, tiled, normalized;
 };
 
@@ -75,21 +96,12 @@ struct Cache {
   Format format;  // of the pages: f32 or f16
 };
 
-// How weights meet activations. Formats that are not named stay with float32.
-enum class Arithmetic : int32_t {
-  float32,
-  integer,     // quantized formats, with activations that are rounded to bytes
-  bf16,        // plain formats, with both sides rounded. This and the next need `avx512bf16` or `amx`, and no panels
-  compensated  // plain formats, with both sides cut into bf16 parts that sum to them exactly
-};
-
 struct Plan {
   const Op* ops;
   const Value* outputs;
   int32_t op_count, output_count;
   int64_t floats_per_row[row_kinds];
   Cache cache;
-  Arithmetic arithmetic;
 };
 
 struct Batch {
@@ -119,8 +131,13 @@ ADJUDGE_EXPORT void adjudge_close(adjudge::Session* session);
 ADJUDGE_EXPORT int32_t adjudge_run(adjudge::Session* session, const adjudge::Plan* plan, const adjudge::Batch* batch,
                                    float* const* outputs, double* op_seconds);
 
+// On `amx`: rounds a plain or Q8_0 matrix to bf16, in tiles of 16 rows by 32 columns. `target` is aligned to 64 bytes.
+ADJUDGE_EXPORT void adjudge_pack(adjudge::Session* session, const adjudge::Weight* weight, int32_t rows, int32_t depth,
+                                 char* target);
+
 // Bytes a second, over all of the session's threads, of one pass over memory.
 ADJUDGE_EXPORT double adjudge_read_speed(adjudge::Session* session, const char* memory, int64_t bytes);
 
 // Floating-point operations a second, over all of the session's threads, of multiply-adds that touch no memory.
-ADJUDGE_EXPORT double adjudge_peak_flops(adjudge::Session* session);
+// They are float32, or with `tiles`, which needs `amx`, bf16.
+ADJUDGE_EXPORT double adjudge_peak_flops(adjudge::Session* session, int32_t tiles);

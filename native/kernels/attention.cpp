@@ -1,18 +1,20 @@
 // Tiled attention with a running softmax. Memory does not grow with the length, and keys that no query of a panel can
-// see are skipped. Queries sit in the lanes, so keys and values are read in place and the softmax never mixes lanes.
+// see are skipped. Queries sit in the lanes, so the softmax never mixes lanes.
+#include "kernels/attention.h"
+
+#include "kernels/formats.h"
 #include "kernels/functions.h"
 #include "kernels/ops.h"
 #include "kernels/panel.h"
+#include "kernels/x86/tile_ops.h"
 
 namespace adjudge::ISA {
 namespace {
 
-constexpr int kPanelRows = 2 * kLanes, kTileRows = kTileSums / 2;
-// One tile's keys and values (24 KiB at a head size of 64) stay in the L1 cache for all panels of a task.
+constexpr int kTileRows = kTileSums / 2;
+// One tile's keys and values (24 KiB at a head size of 64) stay in the L1 cache for all panels of a block.
 constexpr int kKeyTile = 48;
-constexpr int kTaskQueries = 128;
-constexpr int kTaskPanels = kTaskQueries / kPanelRows;
-constexpr float kInfinity = __builtin_inff();
+constexpr int kBlockPanels = kBlockQueries / kPanelRows;
 
 // Covers `count` outputs with tiles: full ones, then fours, then single ones.
 template <class Body>
@@ -25,93 +27,91 @@ INLINE void for_tiles(int count, const Body& body) {
 
 // kPanelRows queries of one head.
 struct Queries {
-  float *queries, *mixed;      // [head_size][kPanelRows]; `mixed` is the weighted sum of values so far
-  int row, rows;               // of the output
-  int first_key, end_key;      // no query sees a token outside these
-  Ints lowest[2], highest[2];  // the positions that each query sees
-  Ints group[2];
+  float *queries, *mixed;  // [head_size][kPanelRows]; `mixed` is the weighted sum of values so far
+  int row, rows;           // of the output
+  QueryMask mask;
   Vec largest[2], total[2];  // of the scores so far, and of their exponentials relative to the largest
 };
 
 class Head {
  public:
-  Head(const Op& op, const Context& context, int sequence, int head)
-      : op_(op),
-        context_(context),
-        batch_(context.batch),
-        size_(op.head_size),
-        column_(head * op.head_size),
-        first_token_(batch_.offsets[token_rows][sequence]),
-        end_token_(batch_.offsets[token_rows][sequence + 1]) {}
+  static size_t floats(const Op& op, int tokens) {
+    return (2 * kBlockPanels + 1) * panel_floats(op) + 2 * size_t(tokens) * AttentionTask::padded_size(op);
+  }
 
-  static int panel_floats(const Op& op) { return round_up(op.head_size, kLanes) * kPanelRows; }
+  static void run(const AttentionTask& task, float* memory) {
+    const Head head(task, memory);
+    for (int row = task.first_row; row < task.end_row; row += kBlockQueries) {
+      head.attend(row, min(row + kBlockQueries, task.end_row));
+    }
+  }
 
-  // At most kTaskQueries rows. `memory` has room for 2 * kTaskPanels panels.
-  void attend(int first_row, int end_row, float* memory) const {
-    Queries panels[kTaskPanels];
+ private:
+  Head(const AttentionTask& task, float* memory)
+      : task_(task),
+        size_(task.op.head_size),
+        stride_(AttentionTask::padded_size(task.op)),
+        range_(task, task.first_row, task.end_row),
+        panels_(memory),
+        features_(reinterpret_cast<Vec*>(panels_ + 2 * kBlockPanels * panel_floats(task.op))),
+        keys_(panels_ + (2 * kBlockPanels + 1) * panel_floats(task.op)),
+        values_(keys_ + ptrdiff_t(range_.end - range_.first) * stride_) {
+    for (int token = range_.first; token < range_.end; token += kLanes) {
+      task.read_rows(task.context.y, token, min(kLanes, range_.end - token), keys_ + offset_of(token));
+      task.read_rows(task.context.z, token, min(kLanes, range_.end - token), values_ + offset_of(token));
+    }
+  }
+
+  static int panel_floats(const Op& op) { return AttentionTask::padded_size(op) * kPanelRows; }
+  INLINE ptrdiff_t offset_of(int token) const { return ptrdiff_t(token - range_.first) * stride_; }
+
+  void attend(int first_row, int end_row) const {
+    Queries panels[kBlockPanels];
     const int count = divide_up(end_row - first_row, kPanelRows);
-    int first_key = end_token_, end_key = first_token_;
+    int first_key = range_.end, end_key = range_.first;
     for (int p = 0; p < count; ++p) {
       const int row = first_row + p * kPanelRows;
-      open(panels[p], row, min(kPanelRows, end_row - row), memory + 2 * p * panel_floats(op_));
-      first_key = min(first_key, panels[p].first_key);
-      end_key = max(end_key, panels[p].end_key);
+      open(panels[p], row, min(kPanelRows, end_row - row), panels_ + 2 * p * panel_floats(task_.op));
+      first_key = min(first_key, panels[p].mask.keys.first);
+      end_key = max(end_key, panels[p].mask.keys.end);
     }
     for (int key = first_key; key < end_key; key += kKeyTile) {
       for (int p = 0; p < count; ++p) {
-        const int first = max(key, panels[p].first_key), end = min(key + kKeyTile, panels[p].end_key);
+        const KeyRange& seen = panels[p].mask.keys;
+        const int first = max(key, seen.first), end = min(key + kKeyTile, seen.end);
         if (first < end) absorb(panels[p], first, end - first);
       }
     }
     for (int p = 0; p < count; ++p) close(panels[p]);
   }
 
- private:
   void open(Queries& panel, int row, int rows, float* memory) const {
     panel.queries = memory;
-    panel.mixed = memory + panel_floats(op_);
+    panel.mixed = memory + panel_floats(task_.op);
     panel.row = row;
     panel.rows = rows;
-    std::memset(panel.mixed, 0, panel_floats(op_) * sizeof(float));
+    panel.mask = QueryMask(task_, row, rows);
+    std::memset(panel.mixed, 0, panel_floats(task_.op) * sizeof(float));
     const float scale = kLog2E / __builtin_sqrtf(size_);  // scores are powers of two
     for (int v = 0; v < 2; ++v) {
-      const float* const source = context_.x.row(row + min(v * kLanes, rows - 1)) + column_;
-      pack_vector(source, context_.x.stride, rows - v * kLanes, size_, panel.queries + v * kLanes, kPanelRows, scale);
+      if (v * kLanes < rows)
+        task_.read_lanes(task_.context.x, row + v * kLanes, min(kLanes, rows - v * kLanes), features_);
+      for (int k = 0; k < size_; ++k) store(panel.queries + k * kPanelRows + v * kLanes, features_[k] * scale);
       panel.largest[v] = splat(-0x1p127f);  // finite, so that a tile with no visible key gives no NaN
       panel.total[v] = Vec{};
     }
-
-    const int reach = op_.window < 0 ? 1 << 30 : op_.window;
-    int lowest = INT32_MAX, highest = 0;
-    for (int i = 0; i < kPanelRows; ++i) {
-      const int query = row + min(i, rows - 1);
-      const int token = op_.x.kind == selected_rows ? batch_.selected[query] : query;
-      const int position = batch_.positions[token], v = i / kLanes, lane = i % kLanes;
-      lowest = min(lowest, panel.lowest[v][lane] = position - reach);
-      highest = max(highest, panel.highest[v][lane] = op_.causal ? position : position + reach);
-      panel.group[v][lane] = op_.grouped ? batch_.groups[token] : 0;
-    }
-    // Positions need not rise with the index, so the bounds are searched for. A query's own token ends each search.
-    const auto unseen = [&](int token) {
-      return batch_.positions[token] < lowest || batch_.positions[token] > highest;
-    };
-    int first = first_token_, end = end_token_;
-    while (unseen(first)) ++first;
-    while (unseen(end - 1)) --end;
-    panel.first_key = first;
-    panel.end_key = end;
   }
 
   void absorb(Queries& panel, int first_key, int keys) const {
     alignas(kCacheLine) float scores[kKeyTile * kPanelRows];
     const int size = size_;
-    const float *const queries = panel.queries, *const key = context_.y.row(first_key) + column_;
-    const ptrdiff_t key_stride = context_.y.stride, value_stride = context_.z.stride;
+    const float *const queries = panel.queries, *const key = keys_ + offset_of(first_key);
+    const ptrdiff_t stride = stride_;
     for_tiles(keys, [&](int j, auto tile) __attribute__((always_inline)) {
-      for (int k = 0; k < size; ++k) tile.multiply_add(queries + k * kPanelRows, key + j * key_stride + k, key_stride);
+      for (int k = 0; k < size; ++k) tile.multiply_add(queries + k * kPanelRows, key + j * stride + k, stride);
       tile.merge_into(scores + j * kPanelRows, [](float*, Vec sum, int) { return sum; });
     });
-    if (op_.window >= 0 || op_.causal || op_.grouped) mask(panel, first_key, keys, scores);
+    if (QueryMask::is_needed(task_.op)) panel.mask.apply(first_key, keys, scores);
 
     Vec decay[2];
     for (int v = 0; v < 2; ++v) {
@@ -128,64 +128,98 @@ class Head {
       panel.total[v] = fma(panel.total[v], decay[v], total);
     }
 
-    const float* const value = context_.z.row(first_key) + column_;
+    const float* const value = values_ + offset_of(first_key);
     for_tiles(size, [&](int k, auto tile) __attribute__((always_inline)) {
-      for (int j = 0; j < keys; ++j) tile.multiply_add(scores + j * kPanelRows, value + j * value_stride + k, 1);
+      for (int j = 0; j < keys; ++j) tile.multiply_add(scores + j * kPanelRows, value + j * stride + k, 1);
       tile.merge_into(panel.mixed + k * kPanelRows,
                       [&](float* earlier, Vec sum, int v) { return fma(load(earlier), decay[v], sum); });
     });
   }
 
-  void mask(const Queries& panel, int first_key, int keys, float* scores) const {
-    for (int j = 0; j < keys; ++j) {
-      const int position = batch_.positions[first_key + j], group = op_.grouped ? batch_.groups[first_key + j] : 0;
-      UNROLL for (int v = 0; v < 2; ++v) {
-        Ints hidden = (panel.lowest[v] > position) | (position > panel.highest[v]);
-        if (group) hidden |= (panel.group[v] != 0) & (panel.group[v] != group);
-        float* const score = scores + j * kPanelRows + v * kLanes;
-        store(score, hidden ? splat(-kInfinity) : load(score));
-      }
-    }
-  }
-
   void close(const Queries& panel) const {
     for (int v = 0; v * kLanes < panel.rows; ++v) {
       const Vec inverse = 1.0f / panel.total[v];
-      unpack_vector([&](int k) { return load(panel.mixed + k * kPanelRows + v * kLanes) * inverse; },
-                    panel.rows - v * kLanes, size_, context_.out.row(panel.row + v * kLanes) + column_,
-                    context_.out.stride);
+      for (int k = 0; k < size_; ++k) features_[k] = load(panel.mixed + k * kPanelRows + v * kLanes) * inverse;
+      task_.write_lanes(features_, panel.row + v * kLanes, min(kLanes, panel.rows - v * kLanes));
     }
   }
 
-  const Op& op_;
-  const Context& context_;
-  const Batch& batch_;
-  const int size_, column_, first_token_, end_token_;
+  const AttentionTask& task_;
+  const int size_, stride_;
+  const KeyRange range_;
+  float* const panels_;
+  Vec* const features_;  // of kLanes queries, on their way in or out
+  float *const keys_, *const values_;
 };
+
+AttentionKernel kernel_for([[maybe_unused]] const Op& op) {
+  if constexpr (kHasTiles) {
+    if (op.arithmetic == Arithmetic::bf16) return kTileAttention;
+  }
+  return {Head::floats, Head::run};
+}
+
+// Each token's cosines and sines, in the layout of vectors.
+Matrix gather_angles(const Op& rope, const Context& context) {
+  const int rows = context.x.rows, tiles = divide_up(rows, kLanes), width = round_up(rope.count, kLanes);
+  float* const angles = context.outer_scratch.reserve(size_t(tiles + context.pool.size()) * kLanes * width);
+  context.pool.for_each(tiles, [&](int tile, int thread) {
+    float* const gathered = angles + ptrdiff_t(tiles + thread) * kLanes * width;
+    const int count = min(kLanes, rows - tile * kLanes);
+    for (int i = 0; i < count; ++i) {
+      const char* const source = row_of(rope.weight, context.batch.positions[tile * kLanes + i]);
+      std::memcpy(gathered + i * width, source, rope.count * sizeof(float));
+    }
+    pack_vector(gathered, width, count, rope.count, angles + ptrdiff_t(tile) * kLanes * width, kLanes);
+  });
+  return {angles, width, rows, rope.count, Layout::vectors};
+}
+
+void attend(const Op& op, const Rotation& rotation, const Context& context) {
+  constexpr int kThreadTasks = 4;
+  const int32_t *const rows = context.batch.offsets[op.x.kind], *const tokens = context.batch.offsets[token_rows];
+  const int sequences = context.batch.sequences, heads = context.out.width / op.head_size;
+  const AttentionKernel kernel = kernel_for(op);
+  int longest = 0;
+  for (int s = 0; s < sequences; ++s) longest = max(longest, tokens[s + 1] - tokens[s]);
+  const size_t own_floats = kernel.floats(op, longest), thread_floats = own_floats + AttentionTask::scratch_floats(op);
+  float* const memory = context.scratch.reserve(context.pool.size() * thread_floats + sequences + 1);
+
+  // Each task copies its keys and values, so tasks are as long as they can be while every thread has a few. Under a
+  // window they need not be, and short ones stay in the cache.
+  const int shared = divide_up(context.out.rows, divide_up(kThreadTasks * context.pool.size(), heads));
+  const int task_rows =
+      round_up(op.window < 0 ? shared : min(shared, 4 * max(op.window, kBlockQueries)), kBlockQueries);
+  auto* const tasks_before = reinterpret_cast<int32_t*>(memory + context.pool.size() * thread_floats);
+  tasks_before[0] = 0;
+  for (int s = 0; s < sequences; ++s)
+    tasks_before[s + 1] = tasks_before[s] + divide_up(rows[s + 1] - rows[s], task_rows);
+  const int head_tasks = tasks_before[sequences];
+  context.pool.for_each(heads * head_tasks, [&](int task, int thread) {
+    const int index = task % head_tasks;
+    int s = 0;
+    while (tasks_before[s + 1] <= index) ++s;
+    const int row = rows[s] + (index - tasks_before[s]) * task_rows, column = task / head_tasks * op.head_size;
+    float* const own = memory + thread * thread_floats;
+    kernel.run({op, context, rotation, column, tokens[s], tokens[s + 1], row, min(row + task_rows, rows[s + 1]),
+                own + own_floats},
+               own);
+  });
+}
 
 }  // namespace
 
-void attention(const Op& op, const Context& context) {
-  const int32_t* const offsets = context.batch.offsets[op.x.kind];
-  const int sequences = context.batch.sequences, heads = context.out.width / op.head_size;
-  const ptrdiff_t thread_floats = 2 * kTaskPanels * Head::panel_floats(op);
-  float* const memory = context.scratch.reserve(context.pool.size() * thread_floats + sequences + 1);
+void attention(const Op& op, const Context& context) { attend(op, {}, context); }
 
-  // Queries are cut into blocks from each sequence's start, so the cuts do not depend on the batch.
-  auto* const blocks_before = reinterpret_cast<int32_t*>(memory + context.pool.size() * thread_floats);
-  blocks_before[0] = 0;
-  for (int s = 0; s < sequences; ++s) {
-    blocks_before[s + 1] = blocks_before[s] + divide_up(offsets[s + 1] - offsets[s], kTaskQueries);
-  }
-  const int blocks = blocks_before[sequences];
-  context.pool.for_each(heads * blocks, [&](int task, int thread) {
-    const int block = task % blocks;
-    int sequence = 0;
-    while (blocks_before[sequence + 1] <= block) ++sequence;
-    const int row = offsets[sequence] + (block - blocks_before[sequence]) * kTaskQueries;
-    Head(op, context, sequence, task / blocks)
-        .attend(row, min(row + kTaskQueries, offsets[sequence + 1]), memory + thread * thread_floats);
-  });
+void rope_attention(const Op& rope, const Context& context) {
+  const Op& op = (&rope)[1];
+  Value keys = rope.x;
+  keys.column += op.y.column;
+  Context own = context;
+  own.out = context.arena[op.out];
+  own.y = context.arena[keys];
+  own.z = context.arena[op.z];
+  attend(op, {&rope, context.x.layout == Layout::vectors ? gather_angles(rope, context) : Matrix{}}, own);
 }
 
 }  // namespace adjudge::ISA

@@ -131,6 +131,16 @@ struct Halves {
 INLINE Vec low_f16(Bits words) { return from_f16(__builtin_convertvector(words, Shorts)); }
 INLINE Vec to_float(Bits small) { return __builtin_convertvector(Ints(small), Vec); }
 
+// kLanes signed bytes, a lane each.
+INLINE Bits extend_bytes(const char* source) {
+  using Bytes = int8_t __attribute__((vector_size(kLanes)));
+#if defined(ISA_AVX512) && !defined(EMULATE_AVX512)
+  return Bits(_mm512_maskz_cvtepi8_epi32(0xffff, __m128i(load<Bytes>(source))));
+#else
+  return Bits(__builtin_convertvector(load<Bytes>(source), Ints));
+#endif
+}
+
 INLINE auto low_bytes(Bits words) {
   using Bytes = int8_t __attribute__((vector_size(kLanes)));
 #if defined(ISA_AVX2)

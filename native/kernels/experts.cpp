@@ -77,8 +77,8 @@ void experts(const Op& op, const Context& context) {
   const size_t floats = visits * (stride(op.head_size) + stride(out.width)),
                product_floats = op.count * sizeof(Product) / sizeof(float);
   float* const memory = context.outer_scratch.reserve(floats + product_floats + 2 * size_t(visits) + op.count + 1);
-  const Matrix inner{memory, stride(op.head_size), visits, op.head_size, false};
-  const Matrix results{inner.row(visits), stride(out.width), visits, out.width, false};
+  const Matrix inner{memory, stride(op.head_size), visits, op.head_size};
+  const Matrix results{inner.row(visits), stride(out.width), visits, out.width};
   auto* const products = reinterpret_cast<Product*>(memory + floats);
 
   // A counting sort of the visits by expert. `places` says where each went, and `rows` whose each place is.
@@ -96,7 +96,7 @@ void experts(const Op& op, const Context& context) {
       const int first = starts[expert], visitors = starts[expert + 1] - first;
       if (!visitors) continue;
       Product& product = products[count++] = {};
-      product.out = {output.row(first), output.stride, visitors, output.width, false};
+      product.out = {output.row(first), output.stride, visitors, output.width};
       describe(product, op.experts + 3 * expert, first);
     }
     lane_products({input}, {products, count}, context);

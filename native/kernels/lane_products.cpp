@@ -5,6 +5,7 @@
 #include "kernels/functions.h"
 #include "kernels/method.h"
 #include "kernels/products.h"
+#include "kernels/x86/tile_ops.h"
 
 namespace adjudge {
 
@@ -132,7 +133,7 @@ class Fetcher {
 
 struct Workspace {
   Vec staged[kMostVectors * kStagedVecs];
-  Vec sums[kMostRunTokens * kMostVectors];
+  Vec sums[(kMostRunTokens + kMostUnitTokens) * kMostVectors];
   const char* tokens[kMostRunTokens];
 };
 
@@ -161,7 +162,7 @@ class Round {
       const int rows = input_.x.rows * input_.parts, step = max(1, kValuesPerTask / depth_);
       pool_.for_each(divide_up(rows, step), [&](int task, int) {
         for (ptrdiff_t row = task * step; row < min(rows, (task + 1) * step); ++row) {
-          method_.prepare(input_row(row), input_row(min(row + 1, rows - 1)), depth_,
+          method_.prepare(input_.row(row), input_.row(min(row + 1, rows - 1)), depth_,
                           prepared_ + row * method_.prepared_bytes, slice_stride_);
         }
       });
@@ -192,10 +193,6 @@ class Round {
     return blocks < 4 * pool_.size() ? min(cached, max(shared, kLeastRunTokens / 2)) : cached;
   }
 
-  INLINE const float* input_row(int row) const {
-    return input_.parts == 1 ? input_.x.row(row) : input_.x.row(row % input_.x.rows) + row / input_.x.rows * depth_;
-  }
-
   // What the thread is likely to do next, or a task without a product.
   Task after(int index, int thread) const {
     if (index + 1 < pool_.first_task(thread + 1, schedule_.tasks)) return schedule_[index + 1];
@@ -206,9 +203,9 @@ class Round {
   void compute(const Task& task, const Task& next, Workspace& workspace) const {
     const Product& product = *task.product;
     for (int t = 0, i = task.first_token; t < task.tokens; ++t, ++i) {
-      const ptrdiff_t row = product.input_rows ? product.input_rows[i] : product.first_input_row + i;
+      const ptrdiff_t row = product.input_row(i);
       workspace.tokens[t] =
-          method_.prepare ? prepared_ + row * method_.prepared_bytes : reinterpret_cast<const char*>(input_row(row));
+          method_.prepare ? prepared_ + row * method_.prepared_bytes : reinterpret_cast<const char*>(input_.row(row));
     }
     const Source* const sources = task.sources;
     const bool whole = sources[1].rows == kLanes && depth_ % method_.block_values == 0;
@@ -281,11 +278,8 @@ class Round {
 
 Method method_for(Format format, bool integer, [[maybe_unused]] const Context& context) {
 #if defined(ISA_AVX512) && defined(HAS_AMX)
-  const Arithmetic arithmetic = context.plan.arithmetic;
-  const bool amx = context.extension == Extension::amx;
-  if (integer && amx) return amx_integer_method(format);
-  if (is_plain(format) && arithmetic >= Arithmetic::bf16)
-    return bf16_method(format, arithmetic == Arithmetic::compensated, amx);
+  if (integer && context.extension == Extension::amx) return amx_integer_method(format);
+  if (context.arithmetic >= Arithmetic::bf16) return bf16_method(format, context.arithmetic == Arithmetic::compensated);
 #elif defined(ISA_NEON) && defined(HAS_I8MM)
   if (integer && context.extension == Extension::i8mm) return i8mm_method(format);
 #endif
@@ -296,7 +290,11 @@ Method method_for(Format format, bool integer, [[maybe_unused]] const Context& c
 
 void lane_products(const Input& input, Products products, const Context& context, Products upcoming) {
   const Format format = products.items[0].weight.format;
-  const bool integer = context.plan.arithmetic == Arithmetic::integer && format >= Format::q4_0;
+  const bool integer = context.arithmetic == Arithmetic::integer && format >= Format::q4_0;
+  if constexpr (kHasTiles) {
+    if (context.arithmetic >= Arithmetic::bf16 && context.extension == Extension::amx)
+      return tile_gemm(input, products, context);
+  }
 #ifdef WITHOUT_DOTS
   if (integer && context.extension == Extension::none)
     return WITHOUT_DOTS::lane_products(input, products, context, upcoming);

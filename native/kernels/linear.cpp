@@ -21,7 +21,7 @@ Products siblings_of(const Op* op, const Arena& arena, Product* room) {
 void linear(const Op& op, const Context& context) {
   const Arena& arena = context.arena;
   const Op *next = &op + op.siblings, *const end = context.plan.ops + context.plan.op_count;
-  const bool in_bf16 = context.plan.arithmetic >= Arithmetic::bf16;
+  const bool in_bf16 = op.arithmetic >= Arithmetic::bf16;
   if (is_plain(op.weight.format) && !op.weight.scales && !in_bf16 && context.x.rows > kFewRows) {
     for (const Op* each = &op; each < next; ++each) {
       Context own = context;
@@ -46,7 +46,7 @@ void head_linear(const Op& op, const Context& context) {
     product.weight = op.weight;
     product.weight.data = row_of(op.weight, head * width);
     product.weight.first_row += head * width;
-    product.out = {context.out.data + head * width, context.out.stride, context.out.rows, width, false};
+    product.out = {context.out.data + head * width, context.out.stride, context.out.rows, width};
     product.first_input_row = head * context.x.rows;
   }
   lane_products({context.x, op.count}, {products, op.count}, context);

@@ -30,9 +30,9 @@ struct Lone {
   int depth, slice_depth;
 };
 
-// Tiles in the registers of a matrix unit. They take prepared tokens, and may read up to kMostUnitTokens of them
-// whatever the count. A thread holds the unit for the length of a task.
-constexpr int kMostUnitTokens = 32;
+// Tiles in the registers of a matrix unit. They take prepared tokens, and may read up to kMostUnitTokens of them and of
+// their sums, whatever the count. A thread holds the unit for the length of a task.
+constexpr int kMostUnitTokens = 16;
 struct MatrixUnit {
   void (*acquire)();
   void (*multiply)(const Vec* staged, const char* const* tokens, int count, int depth, Vec* sums, bool first);
@@ -63,7 +63,7 @@ const Method& integer_method(Format format);  // of a quantized format
 Method amx_integer_method(Format format);
 Method i8mm_method(Format format);
 
-Method bf16_method(Format format, bool compensated, bool amx);  // of a plain format
+Method bf16_method(Format format, bool compensated);  // of a plain format
 
 // A quantized format's `Stage`, which writes its groups of levels. integer_method.cpp has it for every block.
 template <class Block>

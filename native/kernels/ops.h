@@ -11,6 +11,7 @@ void route(const Op& op, const Context& context);
 void experts(const Op& op, const Context& context);
 
 void attention(const Op& op, const Context& context);
+void rope_attention(const Op& rope, const Context& context);  // the attention op that follows, on what it would turn
 void cached_attention(const Op& op, const Context& context);
 void causal_conv(const Op& op, const Context& context);
 void gated_delta(const Op& op, const Context& context);

@@ -147,9 +147,9 @@ class PanelProduct {
     runs_ = max(divide_up(panels_.count, kTaskPanels), min(panels_.count, divide_up(threads, shares)));
     tasks_ = shares * runs_ * share_blocks_;
     const size_t workspace_floats = threads * sizeof(Workspace) / sizeof(float);
-    const size_t packed_floats = context.x.packed ? 0 : panels_.floats();
+    const size_t packed_floats = context.x.layout == Layout::panels ? 0 : panels_.floats();
     workspaces_ = reinterpret_cast<Workspace*>(context.scratch.reserve(workspace_floats + packed_floats));
-    if (!context.x.packed) panels_.data = reinterpret_cast<float*>(workspaces_ + threads);
+    if (context.x.layout == Layout::rows) panels_.data = reinterpret_cast<float*>(workspaces_ + threads);
     for (int thread = 0; thread < threads; ++thread) {
       workspaces_[thread].current = 0;
       workspaces_[thread].ready_task = -1;
@@ -158,7 +158,7 @@ class PanelProduct {
 
   void run() const {
     const Matrix& x = context_.x;
-    if (!x.packed) {
+    if (x.layout == Layout::rows) {
       panels_.for_each_vector(context_.pool, [&](int row, float* target, int lanes, int) {
         pack_vector(x.row(row), x.stride, x.rows - row, depth_, target, lanes);
       });
@@ -238,7 +238,8 @@ class PanelProduct {
 
   INLINE static Patch patch(const Matrix& matrix, const Slice& slice, const Panel& panel) {
     if (!matrix.data) return {};
-    if (matrix.packed) return {packed_part(matrix, slice, panel), panel.lanes(), slice.columns, panel.lanes()};
+    if (matrix.layout == Layout::panels)
+      return {packed_part(matrix, slice, panel), panel.lanes(), slice.columns, panel.lanes()};
     const int rows = min(panel.lanes(), matrix.rows - panel.token);
     return {matrix.row(panel.token) + slice.column, matrix.stride, rows, slice.columns};
   }
@@ -259,7 +260,7 @@ class PanelProduct {
     if (op_.gate.data) {
       for (int i = 0; i < columns * lanes; i += kLanes) store(sums + i, load(sums + i) * load(gates + i));
     }
-    if (out.packed) {  // never with a residual
+    if (out.layout == Layout::panels) {  // never with a residual
       float* const target = packed_part(out, slice, panel);
       for (int i = 0; i < columns * lanes; i += kLanes) store(target + i, load(sums + i));
       return;

@@ -16,6 +16,8 @@ struct Product {
   const int32_t* input_rows;
   int first_input_row;
   int first_task, runs;  // `lane_products` fills these in
+
+  INLINE int input_row(int row) const { return input_rows ? input_rows[row] : first_input_row + row; }
 };
 
 // Products of one format, all gated or none.
@@ -28,6 +30,10 @@ struct Products {
 struct Input {
   Matrix x;
   int parts = 1;
+
+  INLINE const float* row(int index) const {
+    return parts == 1 ? x.row(index) : x.row(index % x.rows) + index / x.rows * (x.width / parts);
+  }
 };
 
 namespace ISA {

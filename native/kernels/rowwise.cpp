@@ -4,6 +4,8 @@
 #include "kernels/ops.h"
 #include "kernels/panel.h"
 #include "kernels/products.h"
+#include "kernels/rope.h"
+#include "kernels/x86/tile_ops.h"
 
 namespace adjudge::ISA {
 namespace {
@@ -70,6 +72,9 @@ void mean_rows(const Context& context) {
 
 void norm(const Op& op, const Context& context) {
   const Matrix& out = context.out;
+  if constexpr (kHasTiles) {
+    if (context.x.layout >= Layout::vectors || out.layout >= Layout::vectors) return tile_norm(op, context);
+  }
   const int width = out.width;
   const auto normalize = [&](int row, float* target) {
     const int size = op.head_size;
@@ -84,7 +89,7 @@ void norm(const Op& op, const Context& context) {
       });
     }
   };
-  if (!out.packed) return for_rows(context, [&](int row) { normalize(row, out.row(row)); });
+  if (out.layout == Layout::rows) return for_rows(context, [&](int row) { normalize(row, out.row(row)); });
   // Each thread packs a vector of rows while they are still in its own cache.
   float* const scratch = context.scratch.reserve(context.pool.size() * kLanes * out.stride);
   Panels(out, out.data).for_each_vector(context.pool, [&](int first, float* target, int lanes, int thread) {
@@ -121,31 +126,8 @@ void gather_columns(const Op& op, const Context& context) {
 }
 
 void rope(const Op& op, const Context& context) {
-  const int half = op.count / 2, width = context.out.width, size = op.head_size;
   for_rows(context, [&](int row) {
-    const auto* const table = reinterpret_cast<const float*>(row_of(op.weight, context.batch.positions[row]));
-    const float* const x = context.x.row(row);
-    float* const out = context.out.row(row);
-    if (op.count < size) std::memcpy(out, x, width * sizeof(float));
-    for_vectors(half, [&](int i, int n) __attribute__((always_inline)) {
-      const Vec cos = load(table + i, n), sin = load(table + half + i, n);
-      for (int at = i; !op.interleaved && at < width; at += size) {
-        const Vec u = load(x + at, n), v = load(x + half + at, n);
-        store(out + at, u * cos - v * sin, n);
-        store(out + half + at, v * cos + u * sin, n);
-      }
-      // n angles turn two vectors of neighbours.
-      const auto turn = [&](int first, int lanes, Vec cosines, Vec sines) __attribute__((always_inline)) {
-        for (int at = first; lanes > 0 && at < width; at += size) {
-          const Vec pairs = load(x + at, lanes);
-          store(out + at, pairs * cosines + shuffle(pairs, pairs, [](int lane) { return lane ^ 1; }) * sines, lanes);
-        }
-      };
-      if (!op.interleaved) return;
-      turn(2 * i, 2 * n, interleave<kLanes, 1, false>(cos, cos), interleave<kLanes, 1, false>(-sin, sin));
-      turn(2 * i + kLanes, 2 * n - kLanes, interleave<kLanes, 1, true>(cos, cos),
-           interleave<kLanes, 1, true>(-sin, sin));
-    });
+    rotate(op, context.batch.positions[row], context.x.row(row), context.out.width, context.out.row(row));
   });
 }
 

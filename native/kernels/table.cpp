@@ -2,6 +2,7 @@
 #include "kernels/ops.h"
 #include "kernels/products.h"
 #include "kernels/vector.h"
+#include "kernels/x86/tile_ops.h"
 
 namespace adjudge::ISA {
 namespace {
@@ -23,7 +24,7 @@ void dispatch(const Op& op, const Context& context) {
     case OpCode::activation:
       return elementwise(op, context);
     case OpCode::rope:
-      return rope(op, context);
+      return op.siblings > 1 ? rope_attention(op, context) : rope(op, context);
     case OpCode::attention:
       return attention(op, context);
     case OpCode::head_linear:
@@ -78,6 +79,7 @@ double multiply_adds(int rounds) {
 
 }  // namespace
 
-extern const Kernels kernels{kFewRows, run, read, multiply_adds};
+extern const Kernels kernels{
+    kFewRows, run, read, multiply_adds, kHasTiles ? multiply_tiles : nullptr, kHasTiles ? pack_weights : nullptr};
 
 }  // namespace adjudge::ISA

@@ -10,6 +10,8 @@
 
 namespace adjudge {
 
+constexpr int kMostLanes = 16;  // layouts other than rows hold whole vectors of them
+
 struct Session {
   const Kernels& kernels;
   Extension extension;
@@ -18,8 +20,11 @@ struct Session {
 };
 
 Matrix Arena::operator[](const Value& value) const {
-  float* const data = value.width ? parts[value.kind] + value.offset * room[value.kind] + value.column : nullptr;
-  return {data, value.stride, rows[value.kind], value.width, value.packed && rows[value.kind] > few_rows};
+  if (!value.width) return {};
+  const int column = value.column * (value.layout == Layout::vectors ? kMostLanes : 1);
+  const bool few = value.layout == Layout::panels && rows[value.kind] <= few_rows;
+  return {parts[value.kind] + value.offset * room[value.kind] + column, value.stride, rows[value.kind], value.width,
+          few ? Layout::rows : value.layout};
 }
 
 namespace {
@@ -29,7 +34,6 @@ using Clock = std::chrono::steady_clock;
 double seconds_since(Clock::time_point start) { return std::chrono::duration<double>(Clock::now() - start).count(); }
 
 void run(Session& session, const Plan& plan, const Batch& batch, float* const* outputs, double* op_seconds) {
-  constexpr int kMostLanes = 16;  // panels hold whole vectors of rows
   const auto room = [&](RowKind kind) { return (batch.rows(kind) + kMostLanes - 1) / kMostLanes * kMostLanes; };
   const auto floats = [&](RowKind kind) { return plan.floats_per_row[kind] * room(kind); };
   float* const memory = session.arena.reserve(floats(token_rows) + floats(selected_rows));
@@ -40,7 +44,7 @@ void run(Session& session, const Plan& plan, const Batch& batch, float* const* o
   for (int i = 0, ran; i < plan.op_count; i += ran) {
     const Op& op = plan.ops[i];
     const auto start = op_seconds ? Clock::now() : Clock::time_point{};
-    ran = session.kernels.run(op, {session.extension, plan, batch, arena, session.pool, session.scratch,
+    ran = session.kernels.run(op, {session.extension, op.arithmetic, plan, batch, arena, session.pool, session.scratch,
                                    session.outer_scratch, arena[op.out], arena[op.x], arena[op.y], arena[op.z]});
     if (op_seconds) op_seconds[i] += seconds_since(start);
   }
@@ -79,6 +83,10 @@ int32_t adjudge_run(Session* session, const Plan* plan, const Batch* batch, floa
   return 1;
 }
 
+void adjudge_pack(Session* session, const Weight* weight, int32_t rows, int32_t depth, char* target) {
+  session->kernels.pack_weights(*weight, rows, depth, session->pool, target);
+}
+
 double adjudge_read_speed(Session* session, const char* memory, int64_t bytes) {
   constexpr int64_t kTaskBytes = 1 << 20;
   const int tasks = bytes / kTaskBytes;
@@ -89,15 +97,15 @@ double adjudge_read_speed(Session* session, const char* memory, int64_t bytes) {
   return tasks * kTaskBytes / seconds_since(start);
 }
 
-double adjudge_peak_flops(Session* session) {
+double adjudge_peak_flops(Session* session, int32_t tiles) {
+  const auto multiply = tiles ? session->kernels.multiply_tiles : session->kernels.multiply_adds;
   constexpr int kRounds = 1 << 22, kTrials = 8;  // a trial takes about 10 ms; the best one had the fewest interruptions
   double best = 0;
   for (int trial = 0; trial < kTrials; ++trial) {
     std::atomic<uint64_t> operations{0};
     const auto start = Clock::now();
-    session->pool.for_each(session->pool.size(), [&](int, int) {
-      operations += static_cast<uint64_t>(session->kernels.multiply_adds(kRounds));
-    });
+    session->pool.for_each(session->pool.size(),
+                           [&](int, int) { operations += static_cast<uint64_t>(multiply(kRounds)); });
     best = std::max(best, operations / seconds_since(start));
   }
   return best;

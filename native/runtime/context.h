@@ -26,7 +26,7 @@ struct Matrix {
   float* data;  // null when the operand is absent
   ptrdiff_t stride;
   int rows, width;
-  bool packed;  // as `Panels`, so that `row` does not apply
+  Layout layout = Layout::rows;  // `row` applies only to this one
 
   [[gnu::always_inline]] float* row(ptrdiff_t index) const { return data + index * stride; }
 };
@@ -45,6 +45,7 @@ enum class Extension { none, vnni, avx512bf16, amx, dotprod, i8mm };
 
 struct Context {
   Extension extension;
+  Arithmetic arithmetic;
   const Plan& plan;
   const Batch& batch;
   const Arena& arena;
@@ -57,7 +58,9 @@ struct Kernels {
   int few_rows;  // up to this many, products hold weights in the lanes, and past it rows
   int (*run)(const Op& op, const Context& context);  // returns how many ops it ran, which is more for siblings
   float (*read)(const char* memory, size_t bytes);   // as fast as it can. The result only keeps the loads alive
-  double (*multiply_adds)(int rounds);  // keeps the vector units busy, and returns how many operations that took
+  double (*multiply_adds)(int rounds);   // keeps the vector units busy, and returns how many operations that took
+  double (*multiply_tiles)(int rounds);  // the same for AMX. This and the next are null in sets without it
+  void (*pack_weights)(const Weight& weight, int rows, int depth, ThreadPool& pool, char* target);
 };
 
 struct InstructionSet {

@@ -7,8 +7,10 @@ from hypothesis import strategies as st
 
 from adjudge.backends.cpu.abi import BF16_ISAS, supported_isas
 from adjudge.backends.cpu.executor import CpuExecutor
+from adjudge.backends.reference import ReferenceExecutor
 from adjudge.checkpoint.weights.formats import PLAIN_FORMATS
 from adjudge.checkpoint.weights.tensor import Tensor
+from adjudge.models.blocks import rope_table
 from adjudge.plan.batch import TokenSequence, pack, unpack
 from adjudge.plan.trace import Trace
 from tests.support import decoder_cases, op_cases
@@ -18,7 +20,8 @@ if not (ISAS := [isa for isa in supported_isas() if isa in BF16_ISAS]):
 
 pytestmark = pytest.mark.parametrize("isa", ISAS)
 each_mode = pytest.mark.parametrize(("precision", "tolerance"), [("compensated", 1e-5), ("bf16", 2e-2)])
-PRODUCTS = [name for name in op_cases.CASES if name.startswith(("linear", "sliced", "epilogue", "chain"))]
+PRODUCTS = [name for name in op_cases.CASES if name.startswith(("linear", "sliced", "epilogue", "chain", "layer"))]
+ATTENTIONS = [name for name in op_cases.CASES if name.startswith("attention") and "spread" not in name]
 PLAIN_DECODERS = [name for name in decoder_cases.CASES if "F16" in name and "Q" not in name]
 
 
@@ -37,8 +40,8 @@ def nearest_bf16(values):
 
 
 @each_mode
-@pytest.mark.parametrize("name", PRODUCTS)
-def test_bf16_products_match_the_reference_with_the_same_bits_in_any_batch(name, precision, tolerance, isa):
+@pytest.mark.parametrize("name", PRODUCTS + ATTENTIONS)
+def test_ops_match_the_reference_with_the_same_bits_in_any_batch(name, precision, tolerance, isa):
     op_cases.check(name, lambda plan: CpuExecutor(plan, 2, isa, precision), tolerance)
     plan, rows = op_cases.build(name)
     for row, batched in zip(rows, run(plan, rows, 5, isa, precision), strict=True):
@@ -85,3 +88,43 @@ def test_nan_in_a_tile_stays_in_its_row(isa, precision):
     x[[3, 33], [0, 69]] = np.nan
     shares = np.isnan(product(x, case.tensor(20, 70, format="F16"), 2, isa, precision)).mean(axis=1)
     np.testing.assert_array_equal(shares, np.isnan(x).any(axis=1))
+
+
+@pytest.mark.parametrize(("precision", "depth"), [("bf16", 3200), ("compensated", 1100)])
+def test_slices_and_runs_that_follow_the_batch_change_no_bit(isa, precision, depth):
+    """Many tokens of so deep a product do not fit the cache, and many threads cut the tokens further."""
+    case = op_cases.Case("deep")
+    x, weight = case.tensor(500, depth).data, case.tensor(40, depth, format="F16")
+    few = product(x[:45], weight, 1, isa, precision)
+    assert product(x, weight, 1, isa, precision)[:45].tobytes() == few.tobytes()
+    assert product(x[:45], weight, 7, isa, precision).tobytes() == few.tobytes()
+
+
+@pytest.mark.parametrize("precision", ["bf16", "compensated"])
+def test_nan_in_attention_stays_in_its_sequence(isa, precision):
+    case = op_cases.Case("nans")
+    table, trace = case.tensor(3, 64), case.trace
+    table.data[2] = np.nan
+    query, key, value = case.linear(trace.embed(table, "ids"), 192).split(3)
+    plan = trace.plan(case.linear(trace.attention(query, key, value, 2), 8))
+    rows = [TokenSequence([0], ids=ids) for ids in ([0, 1, 0], [2, 0], [1] * 20, [2])]
+    assert [np.isnan(matrix).mean() for (matrix,) in run(plan, rows, 2, isa, precision)] == [0, 1, 0, 1]
+
+
+def test_interleaved_rope_is_turned_inside_attention(isa):
+    case = op_cases.Case("interleaved")
+    projected = case.linear(case.input(32), 192)
+    turned = case.trace.rope(projected.columns(0, 128), rope_table(10000, 16, 128), 32, interleaved=True)
+    plan = case.trace.plan(case.trace.attention(*turned.split(2), projected.columns(128, 64), 2))
+    batch = pack(plan, case.rows())
+    ours, expected = CpuExecutor(plan, 2, isa, "compensated").run(batch), ReferenceExecutor(plan).run(batch)
+    np.testing.assert_allclose(ours, expected, atol=1e-5)
+
+
+def test_an_encoder_in_int8_on_tiles_multiplies_its_dequantized_weights_in_bf16(isa):
+    if isa != "amx":
+        pytest.skip("needs AMX")
+    case = decoder_cases.Case("dequantized")
+    x, weight = case.tensor(40, 96).data, case.matrix(37, 96, "Q8_0")
+    expected = nearest_bf16(x) @ nearest_bf16(weight.to_float32()).T
+    np.testing.assert_allclose(product(x, weight, 2, isa, "int8"), expected, rtol=1e-6, atol=2e-6)

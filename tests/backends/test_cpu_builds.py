@@ -99,7 +99,7 @@ def test_the_installed_build_has_the_matrix_instructions_and_whole_tile_shapes()
     code = subprocess.check_output(["objdump", "--disassemble", "--no-show-raw-insn", path], text=True)
     mnemonics = set(re.findall(r"\t(\w+)", code))
     assert {"vcvtne2ps2bf16", "vdpbf16ps", "tdpbsud", "tdpbf16ps"} <= mnemonics
-    assert {"tilezero", "tileloadd", "tilestored", "tilerelease"} <= mnemonics
+    assert {"tilezero", "tileloadd", "tileloaddt1", "tilestored", "tilerelease"} <= mnemonics
     shapes = set()
     for operand in re.findall(r"\tldtilecfg (.*)", code):
         start = int(re.search(r"\(%rip\) +# (?:0x)?(\w+)", operand)[1], 16)

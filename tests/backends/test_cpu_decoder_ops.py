@@ -22,6 +22,12 @@ INT8_CASES = [name for name in CASES if "Q" in name or name.startswith("cached")
 MODES = [*((name, "fp32") for name in CASES), *((name, "int8") for name in INT8_CASES)]
 
 
+@pytest.fixture(autouse=True)
+def as_parts_of_decoders(monkeypatch):
+    """Without a cache, a plan would pass for an encoder, whose `int8` runs in bf16 on AMX."""
+    monkeypatch.setattr("adjudge.backends.cpu.arithmetic.is_decoder", lambda plan: True)
+
+
 @each_isa
 @pytest.mark.parametrize("name", CASES)
 def test_op_matches_the_reference(name, isa):

@@ -19,7 +19,8 @@ from tests.support import decoder_cases
 def test_matrix_instructions_give_the_bits_of_dot_products(isa, vectors, format):
     case = decoder_cases.Case("same bits")
     x, sequences = case.input(512), case.sequences(62)
-    plan = case.trace.plan(case.trace.linear(x, case.matrix(70, 512, format)))
+    y = case.trace.linear(x, case.matrix(70, 512, format))
+    plan = case.trace.plan(y, case.trace.causal_conv(y, case.tensor(70, 2)))  # which makes it a decoder
     ours, expected = (decoder_cases.run(CpuExecutor(plan, 2, each, "int8"), sequences)[0][0] for each in (isa, vectors))
     assert ours.tobytes() == expected.tobytes()
 

@@ -110,6 +110,24 @@ def _attention(case, head_size, lengths=(1, 150, 33), selected=False, spread=1.5
     return case.trace.plan(mixed), case.rows(lengths, mask.get("grouped", False))
 
 
+def _layer(case, head_size, lengths, post_norm=False):
+    """An encoder's layer, whose ops a backend may join, and hand their results over in layouts of its own."""
+    trace, width = case.trace, 2 * head_size
+
+    def norm(x):
+        return trace.norm(x, case.tensor(width, scale=0.7), case.tensor(width, scale=0.1), 1e-5)
+
+    x = norm(case.input(width)) if post_norm else case.input(width)
+    projected = case.linear(x if post_norm else norm(x), 3 * width)
+    turned = trace.rope(projected.columns(0, 2 * width), rope_table(10000, head_size, 256))
+    mixed = trace.attention(*turned.split(2), projected.columns(2 * width, width), 2, window=40)
+    x = trace.add(x, case.linear(mixed, width))
+    normed = norm(x)
+    gated = trace.mul(trace.activation(case.linear(normed, 96), "gelu"), case.linear(normed, 96))
+    x = trace.add(normed if post_norm else x, case.linear(gated, width))
+    return trace.plan(norm(x) if post_norm else x), case.rows(lengths)
+
+
 def variants(build, *settings):
     name = build.__name__.lstrip("_")
     return {"-".join([name, *(f"{k}={v}" for k, v in each.items())]): partial(build, **each) for each in settings}
@@ -135,6 +153,11 @@ CASES = {
     **variants(_epilogue, *grid(function=FUNCTIONS, gate=[False, True], bias=[True], fused=[True])),
     **variants(_epilogue, *grid(function=["gelu"], gate=[True], bias=[False], fused=[True, False])),
     **variants(_chain, *grid(lengths=[(3,), _RAGGED], selected=[False, True])),
+    **variants(
+        _layer,
+        {"head_size": 64, "lengths": (1, 150, 33)},
+        {"head_size": 20, "lengths": _RAGGED, "post_norm": True},
+    ),
     **variants(_activation, *grid(function=FUNCTIONS)),
     **variants(_norm, *grid(width=[3, 100, 1024], bias=[False, True])),
     **variants(_rope, *grid(head_size=[6, 64], grouped=[False, True])),

@@ -1,4 +1,4 @@
-// Products of plain formats in bf16 with float32 sums, on AVX-512 BF16 or on AMX.
+// Products of plain formats in bf16 with float32 sums, on AVX-512 BF16.
 //
 // `bf16` rounds both sides. `compensated` cuts each value into parts of eight bits that sum to it exactly: three for a
 // float32, two for an F16. It multiplies parts i and j where i + j < 3, and what that leaves out is about half of
@@ -61,8 +61,6 @@ void stage(Rows rows, int depth, Vec* staged) {
 
 template <int kTokenParts, int kWeightParts>
 struct Kernel {
-  static constexpr int kTokenBytes = token_bytes(kTokenParts);
-
   INLINE static const Vec* weights(const Vec* staged, int vector, int step, int part) {
     return staged + vector * kStagedVecs + (step * kWeightParts + part) * kLanes;
   }
@@ -70,7 +68,7 @@ struct Kernel {
     return reinterpret_cast<const uint32_t*>(token) + (step * kTokenParts + part) * kLanes;
   }
 
-  // With AVX-512 every product is rounded into the sum, so the small parts go first, while that is small too.
+  // Every product is rounded into the sum, so the small parts go first, while that is small too.
   template <int kVectors, int kTokens>
   struct Tile {
     static void multiply(const Vec* staged, const char* const* tokens, int depth, Vec* sums, bool first) {
@@ -88,61 +86,18 @@ struct Kernel {
           }
         }
       }
-      add_slice(tile, kTokens, sums, first);
+      UNROLL for (int t = 0; t < kTokens; ++t) {
+        UNROLL for (int v = 0; v < kMostVectors; ++v, ++sums)* sums = first ? tile[t][v] : *sums + tile[t][v];
+      }
     }
   };
 
-  // One or two tiles of tokens times two vectors of rows, to which `staged` and `slice` point.
-  template <int kHalves>
-  INLINE static void multiply_tiles(const Vec* staged, const char* tokens, int depth, Vec* slice) {
-    for_constants<2 * kHalves>([]<int kSums>() { zero_tile<kSums>(); });
-    for (int step = 0; step * kStep < depth; ++step) {
-      UNROLL for (int part = kWeightParts - 1; part >= 0; --part) {
-        load_tile<kWeightTile>(weights(staged, 0, step, part), sizeof(Vec));
-        load_tile<kWeightTile + 1>(weights(staged, 1, step, part), sizeof(Vec));
-        UNROLL for (int token_part = kTokenParts - 1 - part; token_part >= 0; --token_part) {
-          for_constants<kHalves>([&]<int kHalf>() {
-            const char* const half = tokens + kHalf * kTileRows * kTokenBytes;
-            load_tile<kTokenTile + kHalf>(words(half, step, token_part), kTokenBytes);
-            multiply_bf16_tiles<2 * kHalf, kTokenTile + kHalf, kWeightTile>();
-            multiply_bf16_tiles<2 * kHalf + 1, kTokenTile + kHalf, kWeightTile + 1>();
-          });
-        }
-      }
-    }
-    for_constants<2 * kHalves>([&]<int kSums>() {
-      store_tile<kSums>(slice + kSums / 2 * kTileRows * kMostVectors + kSums % 2, kMostVectors * sizeof(Vec));
-    });
-  }
-
-  static void multiply(const Vec* staged, const char* const* tokens, int count, int depth, Vec* sums, bool first) {
-    const Adjacent<kTokenBytes> adjacent(tokens, count);
-    Vec slice[kMostUnitTokens][kMostVectors];
-    for (int v = 0; v < kMostVectors; v += 2) {
-      with_count<2>(divide_up(count, kTileRows), [&](auto halves) {
-        multiply_tiles<halves>(staged + v * kStagedVecs, adjacent.first, depth, reinterpret_cast<Vec*>(slice) + v);
-      });
-    }
-    add_slice(slice, count, sums, first);
-  }
-
-  static constexpr MatrixUnit kUnit{acquire_tiles<sizeof(Bits)>, multiply, release_tiles};
-  static constexpr Tiles kAmx{kMostVectors, kMostUnitTokens, {}, &kUnit};
-  static constexpr Tiles kAvx512 = tiles_of<Tile, kMostVectors, kTileSums / kMostVectors>();
-
- private:
-  template <int kTokens>
-  INLINE static void add_slice(const Vec (&slice)[kTokens][kMostVectors], int count, Vec* sums, bool first) {
-    _Pragma("GCC unroll 6") for (int t = 0; t < count; ++t) {
-      UNROLL for (int v = 0; v < kMostVectors; ++v, ++sums)* sums = first ? slice[t][v] : *sums + slice[t][v];
-    }
-  }
+  static constexpr Tiles kTiles = tiles_of<Tile, kMostVectors, kTileSums / kMostVectors>();
 };
 
-// The two units round their sums differently, so one of them takes any number of tokens.
 template <class Decoder, int kTokenParts, int kWeightParts>
-Method method_of(bool amx) {
-  const Tiles& tiles = amx ? Kernel<kTokenParts, kWeightParts>::kAmx : Kernel<kTokenParts, kWeightParts>::kAvx512;
+Method method_of() {
+  const Tiles& tiles = Kernel<kTokenParts, kWeightParts>::kTiles;
   return {kStep,
           kStep * Decoder::kBytes,
           slice_depth(kTokenParts),
@@ -155,15 +110,15 @@ Method method_of(bool amx) {
 }
 
 template <class Decoder, int kWeightParts>
-Method method_of(bool compensated, bool amx) {
-  return compensated ? method_of<Decoder, kExactParts, kWeightParts>(amx) : method_of<Decoder, 1, 1>(amx);
+Method method_of(bool compensated) {
+  return compensated ? method_of<Decoder, kExactParts, kWeightParts>() : method_of<Decoder, 1, 1>();
 }
 
 }  // namespace
 
-Method bf16_method(Format format, bool compensated, bool amx) {
-  if (format == Format::f32) return method_of<F32, kExactParts>(compensated, amx);
-  return format == Format::f16 ? method_of<F16, 2>(compensated, amx) : method_of<BF16, 1>(compensated, amx);
+Method bf16_method(Format format, bool compensated) {
+  if (format == Format::f32) return method_of<F32, kExactParts>(compensated);
+  return format == Format::f16 ? method_of<F16, 2>(compensated) : method_of<BF16, 1>(compensated);
 }
 
 }  // namespace adjudge::ISA

@@ -65,6 +65,13 @@ INLINE void load_tile(const void* rows, ptrdiff_t stride) {
               "r"(stride) : "memory");
 }
 
+// The same for rows that will not be read again while they are in the L1 cache.
+template <int kTile>
+INLINE void stream_tile(const void* rows, ptrdiff_t stride) {
+  INSTRUCTION(tileloadd(kTile, rows, stride), "tileloaddt1 (%1,%2,1), %%tmm%c0" : : "i"(kTile), "r"(rows),
+              "r"(stride) : "memory");
+}
+
 template <int kTile>
 INLINE void store_tile(void* rows, ptrdiff_t stride) {
   INSTRUCTION(tilestored(kTile, rows, stride), "tilestored %%tmm%c0, (%1,%2,1)" : : "i"(kTile), "r"(rows),

@@ -80,3 +80,7 @@ def pack_chunks(plan: Plan, size: CacheSize, chunks: Sequence[Chunk]) -> Batch:
         as_ints(pages).reshape(-1, width),
         as_ints([chunk.slot for chunk in chunks]),
     )
+
+
+def is_decoder(plan: Plan) -> bool:
+    return bool(page_values(plan) or slot_floats(plan))

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from adjudge.plan.ops import Plan, RowKind
+from adjudge.plan.ops import Plan, RowKind, Value
 
 
 @dataclass(frozen=True)
@@ -20,8 +20,8 @@ class Arena:
     floats_per_row: dict[RowKind, int]
 
 
-def lay_out(plan: Plan, stride_for: Callable[[int], int]) -> Arena:
-    """First fit. An op's output never overlaps its operands. `stride_for` pads a width as the backend likes."""
+def lay_out(plan: Plan, stride_for: Callable[[Value], int]) -> Arena:
+    """First fit. An op's output never overlaps its operands. `stride_for` pads a buffer's width as the backend likes."""
     last_read = {value.buffer: step for step, op in enumerate(plan.ops) for value in op.operands}
     last_read |= {value.buffer: len(plan.ops) for value in plan.outputs}
 
@@ -29,7 +29,7 @@ def lay_out(plan: Plan, stride_for: Callable[[int], int]) -> Arena:
     live: dict[RowKind, list[int]] = {kind: [] for kind in RowKind}
     floats_per_row = dict.fromkeys(RowKind, 0)
     for step, op in enumerate(plan.ops):
-        kind, stride = op.out.rows, stride_for(op.out.width)
+        kind, stride = op.out.rows, stride_for(op.out)
         live[kind] = [buffer for buffer in live[kind] if last_read.get(buffer, -1) >= step]
         offset = 0
         for taken in sorted((slots[buffer] for buffer in live[kind]), key=lambda slot: slot.offset):

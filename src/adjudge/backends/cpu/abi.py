@@ -36,14 +36,16 @@ FORMATS = (
     *("F32", "F16", "BF16", "F8_E4M3", "F8_E5M2"),
     *("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS"),
 )
+PACKED_FORMAT = len(FORMATS)  # what `adjudge_pack` writes
 ARITHMETICS = ("fp32", "int8", "bf16", "compensated")
+LAYOUTS = ("rows", "panels", "vectors", "bf16_tiles", "split_tiles")
 MOST_SIBLINGS = 4
 
 BF16_ISAS = ("avx512bf16", "amx")  # the sets that have `bf16` and `compensated`
 
 
 class Value(Structure):
-    _fields_ = (("offset", c_int64), *((name, c_int32) for name in ("column", "width", "stride", "kind", "packed")))
+    _fields_ = (("offset", c_int64), *((name, c_int32) for name in ("column", "width", "stride", "kind", "layout")))
 
 
 class Weight(Structure):
@@ -57,7 +59,7 @@ class Weight(Structure):
 
 class Op(Structure):
     _fields_ = (
-        *((name, c_int32) for name in ("code", "function")),
+        *((name, c_int32) for name in ("code", "function", "arithmetic")),
         *((name, Value) for name in ("out", "x", "y", "z")),
         *((name, Weight) for name in ("weight", "gate")),
         ("experts", POINTER(Weight)),
@@ -85,7 +87,6 @@ class Plan(Structure):
         ("output_count", c_int32),
         ("floats_per_row", c_int64 * len(ops.RowKind)),
         ("cache", Cache),
-        ("arithmetic", c_int32),
     )
 
 
@@ -112,8 +113,9 @@ def library() -> ctypes.CDLL:
         (kernels.adjudge_open, c_void_p, [c_int32, c_int32]),
         (kernels.adjudge_close, None, [c_void_p]),
         (kernels.adjudge_run, c_int32, [c_void_p, POINTER(Plan), POINTER(Batch), POINTER(c_void_p), c_void_p]),
+        (kernels.adjudge_pack, None, [c_void_p, POINTER(Weight), c_int32, c_int32, c_void_p]),
         (kernels.adjudge_read_speed, c_double, [c_void_p, c_void_p, c_int64]),
-        (kernels.adjudge_peak_flops, c_double, [c_void_p]),
+        (kernels.adjudge_peak_flops, c_double, [c_void_p, c_int32]),
     ]
     for function, result, arguments in signatures:
         function.restype, function.argtypes = result, arguments

@@ -10,14 +10,13 @@ from numpy.typing import NDArray
 from adjudge.backends.cpu import abi
 from adjudge.backends.cpu.lowering import LoweredPlan
 from adjudge.backends.cpu.machine import chosen_isa, processor_name, usable_memory
+from adjudge.backends.cpu.memory import untouched
 from adjudge.backends.executor import Executor
 from adjudge.checkpoint.weights.tensor import STORAGE
 from adjudge.errors import DeviceError
 from adjudge.plan.batch import Batch, Outputs
 from adjudge.plan.cache import CacheSize, page_values, slot_floats
 from adjudge.plan.ops import GROUPS, POSITIONS, Plan, RowKind, multiplied_weights
-
-_LINE_BYTES = 64
 
 
 class CpuExecutor(Executor):
@@ -36,13 +35,13 @@ class CpuExecutor(Executor):
         self.device = f"{processor_name()} ({isa}, {threads} thread{'s' * (threads > 1)})"
         # Two threads are at full speed from about 500 tokens. More threads need more to share out.
         self.batch_tokens = min(4096, max(1024, 128 * threads))
-        self._lowered = LoweredPlan(plan, precision)
         self._kernels = abi.library()
         self._session = self._kernels.adjudge_open(abi.supported_isas().index(isa), threads)
         if not self._session:
             raise DeviceError(f"the system would not start {threads} threads; lower --threads")
         self._release = weakref.finalize(self, self._kernels.adjudge_close, self._session)
         self._release.atexit = False  # a batch may still be running then
+        self._lowered = LoweredPlan(plan, precision, isa, self._session)
 
     def run(self, batch: Batch, op_seconds: NDArray[np.float64] | None = None) -> Outputs:
         """`op_seconds`, with an entry for each op of the plan, collects a profile."""
@@ -76,8 +75,8 @@ class CpuExecutor(Executor):
         return usable - sum(weight.data.nbytes for op in self.plan.ops for weight in multiplied_weights(op))
 
     def reserve_cache(self, size: CacheSize) -> None:
-        self._pages = _untouched(size.pages, self.page_bytes)
-        self._slots = _untouched(size.slots, 4 * slot_floats(self.plan))
+        self._pages = untouched(size.pages, self.page_bytes)
+        self._slots = untouched(size.slots, 4 * slot_floats(self.plan))
         sizes = page_values(self.plan), slot_floats(self.plan)
         self._lowered.native.cache = abi.Cache(
             _address(self._pages), _address(self._slots), *sizes, abi.FORMATS.index(self._page_format)
@@ -93,20 +92,16 @@ class CpuExecutor(Executor):
         """The bytes a second at which this executor's threads read an array, once."""
         return float(self._kernels.adjudge_read_speed(self._session, _address(memory), memory.nbytes))
 
-    def peak_flops(self) -> float:
-        """The most that this executor's threads can multiply and add in a second, measured now."""
-        return float(self._kernels.adjudge_peak_flops(self._session))
+    def peak_flops(self, tiles: bool = False) -> float:
+        """The most that this executor's threads can multiply and add in a second, measured now.
+
+        It is in float32, or with `tiles`, which needs `amx`, in bf16.
+        """
+        return float(self._kernels.adjudge_peak_flops(self._session, tiles))
 
     def close(self) -> None:
         self._release()
-        self._pages = self._slots = _untouched(0, 0)
-
-
-def _untouched(count: int, size: int) -> NDArray[np.uint8]:
-    """[count, size] zeros that start on a cache line. The system backs only what is written."""
-    memory = np.zeros(count * size + _LINE_BYTES, np.uint8)
-    start = -memory.ctypes.data % _LINE_BYTES
-    return memory[start : start + count * size].reshape(count, size)
+        self._pages = self._slots = untouched(0, 0)
 
 
 def _address(array: NDArray[Any] | None) -> int | None:

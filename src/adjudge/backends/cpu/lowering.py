@@ -8,34 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from adjudge.backends.cpu import abi
+from adjudge.backends.cpu.arithmetic import arithmetics, is_encoder_on_tiles
+from adjudge.backends.cpu.layouts import Layouts
+from adjudge.backends.cpu.memory import packed_weight
 from adjudge.checkpoint.weights.formats import PLAIN_FORMATS
 from adjudge.checkpoint.weights.tensor import Tensor
 from adjudge.plan import ops
 from adjudge.plan.cache import PAGE_TOKENS
 from adjudge.plan.memory import lay_out
 from adjudge.plan.ops import Plan, RowKind, Value
-
-_LINE_FLOATS = 16
-
-
-def _stride(width: int) -> int:
-    """An odd number of cache lines, so that a column of a buffer spreads over all cache sets."""
-    return (-(-width // _LINE_FLOATS) | 1) * _LINE_FLOATS
-
-
-def _uses_panels(op: ops.Op) -> bool:
-    return isinstance(op, ops.Linear) and op.weight.format in PLAIN_FORMATS
-
-
-def _packed_buffers(plan: Plan) -> set[int]:
-    """Those that can be written in the layout that products read, because nothing else reads them."""
-    writers = (op for op in plan.ops if isinstance(op, ops.Norm) or (_uses_panels(op) and len(op.operands) == 1))
-    whole = {op.out.buffer: op.out for op in writers}
-    other_reads = list(plan.outputs)
-    for op in plan.ops:
-        operands = op.operands
-        other_reads += operands[1:] if _uses_panels(op) and operands[0] == whole.get(operands[0].buffer) else operands
-    return whole.keys() - {value.buffer for value in other_reads}
 
 
 def _siblings(following: tuple[ops.Op, ...]) -> int:
@@ -56,27 +37,32 @@ def _runs(op: ops.GatherColumns) -> NDArray[np.int32]:
 class LoweredPlan:
     """`native` points into the plan's weights and into arrays held here, and is valid while this object lives."""
 
-    def __init__(self, plan: Plan, precision: str) -> None:
+    def __init__(self, plan: Plan, precision: str, isa: str, session: int) -> None:
+        """`session` lends its threads to packing weights."""
         self._plan = plan
-        self._arena = lay_out(plan, _stride)
-        self._packed = _packed_buffers(plan) if precision in ("fp32", "int8") else set()
+        self._arithmetics = arithmetics(plan, precision, isa)
+        self._layouts = Layouts(plan, self._arithmetics, isa)
+        self._arena = lay_out(plan, self._layouts.stride)
         self._held: list[NDArray[Any]] = []
         self._page_values = self._slot_floats = 0  # given out so far
+        self._session = session
+        self._packs = is_encoder_on_tiles(plan, isa)
         native_ops = (abi.Op * len(plan.ops))(*map(self._op, plan.ops))
         for step, native in enumerate(native_ops):
-            native.siblings = _siblings(plan.ops[step : step + abi.MOST_SIBLINGS])
+            following = plan.ops[step : step + abi.MOST_SIBLINGS]
+            native.siblings = 2 if following[0] in self._layouts.fused_ropes else _siblings(following)
         self.native = abi.Plan(
             native_ops,
             (abi.Value * len(plan.outputs))(*map(self._value, plan.outputs)),
             len(plan.ops),
             len(plan.outputs),
             tuple(self._arena.floats_per_row[kind] for kind in RowKind),
-            arithmetic=abi.ARITHMETICS.index(precision),
         )
 
     def _op(self, op: ops.Op) -> abi.Op:
         operands = dict(zip("xyz", map(self._value, op.operands), strict=False))
-        return abi.Op(code=abi.OP_CODES.index(type(op)), out=self._value(op.out), **operands, **self._settings(op))
+        code, arithmetic = abi.OP_CODES.index(type(op)), abi.ARITHMETICS.index(self._arithmetics[op])
+        return abi.Op(code=code, arithmetic=arithmetic, out=self._value(op.out), **operands, **self._settings(op))
 
     def _settings(self, op: ops.Op) -> dict[str, Any]:
         vector, weight = self._vector, self._weight
@@ -84,6 +70,8 @@ class LoweredPlan:
             case ops.Embed():
                 return dict(weight=weight(op.table), scalar=op.scale, input=list(self._plan.inputs).index(op.source))
             case ops.Linear():
+                if self._packs and self._arithmetics[op] == "bf16":
+                    weight = self._packed_weight
                 biases = dict(bias=vector(op.bias), gate_bias=vector(op.gate_bias))
                 return dict(weight=weight(op.weight), gate=weight(op.gate), function=_function(op.function), **biases)
             case ops.HeadLinear():
@@ -126,7 +114,8 @@ class LoweredPlan:
 
     def _value(self, value: Value) -> abi.Value:
         slot = self._arena.slots[value.buffer]
-        return abi.Value(slot.offset, value.column, value.width, slot.stride, value.rows, value.buffer in self._packed)
+        layout = abi.LAYOUTS.index(self._layouts[value])
+        return abi.Value(slot.offset, value.column, value.width, slot.stride, value.rows, layout)
 
     def _vector(self, tensor: Tensor | None) -> int | None:
         return None if tensor is None else self._hold(tensor.to_float32())
@@ -142,6 +131,12 @@ class LoweredPlan:
             native.scales, native.scales_per_row = self._hold(scales.values), scales.values.shape[1]
             native.first_row, native.tile_rows, native.tile_columns = scales.first_row, scales.rows, scales.columns
         return native
+
+    def _packed_weight(self, tensor: Tensor | None) -> abi.Weight:
+        if tensor is None:
+            return abi.Weight()
+        tiles = packed_weight(tensor, self._weight(tensor), self._session)
+        return abi.Weight(self._hold(tiles), tiles.strides[0], format=abi.PACKED_FORMAT)
 
     def _hold(self, array: NDArray[Any]) -> int:
         self._held.append(array := np.require(array, requirements=("C", "A")))

@@ -36,16 +36,21 @@ def first_sound(isa: str) -> str:
 
 
 def _agrees(isa: str) -> bool:
-    plan = _probe()
-    expected = {precision: _run(plan, "portable", precision) for precision in ("fp32", "int8")}
+    """On AMX, an encoder has kernels of its own in `bf16`."""
+    modes = _TOLERANCES if isa in BF16_ISAS else ("fp32", "int8")
+    decoder, encoder = _probe(decoder=True), _probe(decoder=False)
+    expected = {precision: _run(decoder, "portable", precision) for precision in ("fp32", "int8")}
+    checks = [(decoder, precision, expected.get(precision, expected["fp32"])) for precision in modes]
+    if isa == "amx":
+        checks.append((encoder, "bf16", _run(encoder, "portable", "fp32")))
     return all(
         np.abs(ours - portable).max() <= _TOLERANCES[precision] * np.abs(portable).max()
-        for precision in (_TOLERANCES if isa in BF16_ISAS else expected)
-        for ours, portable in zip(_run(plan, isa, precision), expected.get(precision, expected["fp32"]), strict=True)
+        for plan, precision, outputs in checks
+        for ours, portable in zip(_run(plan, isa, precision), outputs, strict=True)
     )
 
 
-def _probe() -> Plan:
+def _probe(decoder: bool) -> Plan:
     """Each kind of tile, conversion and look-up, straight from the input, so that no error builds on another."""
     random, trace = Random(0), Trace()
 
@@ -63,7 +68,8 @@ def _probe() -> Plan:
     x = trace.embed(noise(_TOKENS, "F32"), "ids")
     products = [trace.linear(x, noise(_WIDTH, format)) for format in ("F16", "Q8_0", "Q4_K", "Q6_K", "IQ4_NL")]
     query, key, value = (x.columns(start, _WIDTH) for start in range(0, 3 * _WIDTH, _WIDTH))
-    return trace.plan(*products, trace.activation(query, "gelu"), trace.cached_attention(query, key, value, 16, 0.25))
+    mixed = trace.cached_attention(query, key, value, 16, 0.25) if decoder else trace.attention(query, key, value, 1)
+    return trace.plan(*products, trace.activation(query, "gelu"), mixed)
 
 
 def _run(plan: Plan, isa: str, precision: str) -> list[Floats]:
