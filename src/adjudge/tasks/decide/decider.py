@@ -142,7 +142,11 @@ class Decider(Task[Request, Decision, Result]):
 
 
 class Wrapper(Decider):
-    """A decider that leaves each step to an inner one. A subclass overrides what it changes."""
+    """A decider that leaves each step to an inner one. A subclass overrides what it changes.
+
+    The inherited `prepare`, `readings` and `finish` run the three steps themselves. So a wrapper of whole requests,
+    which may go around another such as `Adaptive`, overrides those and calls the inner decider's.
+    """
 
     def __init__(self, inner: Decider, name: str | None = None) -> None:
         super().__init__(name or inner.name, inner.family, inner.engine, inner.settings, inner.context)
