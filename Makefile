@@ -39,7 +39,7 @@ bench: .venv-full/peers
 
 # A GPU machine may have no network, so these use its own Python and torch, and any wheels that were put in .whl/.
 test-gpu: gpu-site
-	PYTHONPATH=$(GPU_SITE) $(PYTHON) -m pytest -q -raP tests/cuda -m gpu
+	PYTHONPATH=$(GPU_SITE) $(PYTHON) -m pytest -q -raP tests/backends/cuda -m gpu
 
 bench-gpu: gpu-site
 	PYTHONPATH=$(GPU_SITE) $(PYTHON) -m benchmarks.gpu

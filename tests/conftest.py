@@ -6,6 +6,7 @@ from hypothesis import settings
 pytest.register_assert_rewrite("tests.support")
 
 import adjudge  # noqa: E402
+from tests.decisions.helpers import wordwise_laya  # noqa: E402
 from tests.support.checkpoints import random_laya  # noqa: E402
 from tests.support.standins import standin  # noqa: E402
 
@@ -38,4 +39,11 @@ def small(tmp_path_factory):
 def model(small):
     """Unrounded, so that equal answers mean equal rows."""
     with adjudge.load(small, device="cpu", decimals=17) as model:
+        yield model
+
+
+@pytest.fixture(scope="session")
+def wordwise(tmp_path_factory):
+    """A model whose tokenizer has a token for each word, so that tokens can be counted by hand."""
+    with adjudge.load(wordwise_laya(tmp_path_factory.mktemp("wordwise")), device="cpu", decimals=17) as model:
         yield model

@@ -12,7 +12,7 @@ from tests.checkpoint.adapters import random_adapter
 from tests.checkpoint.gguf_files import write_gguf
 from tests.checkpoint.helpers import NO_DOWNLOAD, WEIGHTS, edit_json, refused
 from tests.checkpoint.mock_hub import files_of
-from tests.decisions.kevs import random_kev
+from tests.families.kevs import random_kev
 from tests.support.decoders import random_decider, random_decoder
 
 FILES = {

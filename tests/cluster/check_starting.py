@@ -10,6 +10,7 @@ import pytest
 
 from adjudge.backends.webgpu.adapters import list_adapters
 from adjudge.errors import AdjudgeError
+from tests.backends.webgpu.test_models import NARROW
 from tests.cluster.namespace import inside
 from tests.cluster.nodes import ADDRESS, WORKER, titled
 from tests.server.bodies import QUESTIONS, STATE
@@ -17,7 +18,6 @@ from tests.server.process import Server, wait_until
 from tests.support.checkpoints import random_laya
 from tests.support.commands import adjudge
 from tests.tables.helpers import EXAMPLES
-from tests.webgpu.test_models import NARROW
 
 TABLE = EXAMPLES / "labelled.csv", "--questions", EXAMPLES / "questions.json"
 

@@ -61,7 +61,7 @@ def test_the_dll_needs_only_windows_own(windows_build):
 
 
 def test_mingws_kernels_under_wine(windows_build, wine):
-    run_suite_through(["wine", windows_build / "runner.exe"], "the_reference or extensions or test_cpu_bf16", **wine)
+    run_suite_through(["wine", windows_build / "runner.exe"], "the_reference or extensions or test_bf16", **wine)
 
 
 def test_the_commands_on_windows_python_under_wine(windows_python, wine, tiny):

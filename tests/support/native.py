@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-SUITE = [f"tests/backends/test_cpu_{name}.py" for name in ("ops", "decoder_ops", "extensions", "bf16")]
+SUITE = [f"tests/backends/cpu/test_{name}.py" for name in ("ops", "decoder_ops", "extensions", "bf16")]
 INTEGER_TESTS = "(int8 or integer or saturate or matrix_instructions or self_check)"
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64" or sys.platform != "linux", reason="needs Linux on x86-64")
 

@@ -21,7 +21,7 @@ class Arena:
 
 
 def lay_out(plan: Plan, stride_for: Callable[[Value], int]) -> Arena:
-    """First fit. An op's output never overlaps its operands. `stride_for` pads a buffer's width as the backend likes."""
+    """First fit. No output overlaps its operands. `stride_for` pads a buffer's width as the backend likes."""
     last_read = {value.buffer: step for step, op in enumerate(plan.ops) for value in op.operands}
     last_read |= {value.buffer: len(plan.ops) for value in plan.outputs}
 

@@ -1,7 +1,7 @@
 """Tile sizes. They are fixed, not searched for at start-up, so that every load compiles the same few kernels.
 
 They were chosen from the compiler's reports, not by timing: none spills registers, and each fits the shared memory of
-the smallest GPU that it serves. `tests/cuda/check_compiled.py` holds them to that.
+the smallest GPU that it serves. `tests/backends/cuda/check_compiled.py` holds them to that.
 """
 
 from dataclasses import dataclass, replace

@@ -4,7 +4,7 @@ import pytest
 
 from adjudge.backends.cuda.driver import list_gpus
 from adjudge.backends.cuda.modes import MODES, modes_of
-from tests.cuda.plans import INTERPRETED
+from tests.backends.cuda.plans import INTERPRETED
 
 
 @pytest.fixture(autouse=True)

@@ -18,8 +18,8 @@ from adjudge.checkpoint.weights.tensor import Tensor
 from adjudge.errors import DeviceError
 from adjudge.models.blocks import rope_table
 from adjudge.plan.batch import TokenSequence, pack, unpack
-from tests.cuda import plans, truncating_dot
-from tests.cuda.plans import INTERPRETED, open_cuda
+from tests.backends.cuda import plans, truncating_dot
+from tests.backends.cuda.plans import INTERPRETED, open_cuda
 from tests.support import op_cases, recorded
 from tests.support.checkpoints import random_laya
 

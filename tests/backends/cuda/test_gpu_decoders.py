@@ -18,8 +18,8 @@ from adjudge.checkpoint.weights.tensor import Tensor, TileScales
 from adjudge.models.blocks import rope_table
 from adjudge.models.decoder import open_decoder
 from adjudge.plan.cache import CacheSize, Chunk, pack_chunks
-from tests.cuda import bounds, plans, truncating_dot
-from tests.cuda.plans import INTERPRETED, open_cuda
+from tests.backends.cuda import bounds, plans, truncating_dot
+from tests.backends.cuda.plans import INTERPRETED, open_cuda
 from tests.support import decoder_cases
 from tests.support.decoders import ARCHITECTURES, random_decoder
 

@@ -3,7 +3,7 @@
 import pytest
 
 import adjudge
-from tests.cuda import truncating_dot
+from tests.backends.cuda import truncating_dot
 from tests.support import recorded
 
 

@@ -10,7 +10,7 @@ from adjudge.backends import cuda, open_executors
 from adjudge.backends.cuda.driver import Gpu
 from adjudge.backends.reference import ReferenceExecutor
 from adjudge.errors import DeviceError
-from tests.cuda.plans import encoder_layer
+from tests.backends.cuda.plans import encoder_layer
 
 _, PLAN = encoder_layer()
 T4, H100, V100 = ("T4", 75), ("H100", 90), ("V100", 70)

@@ -13,8 +13,8 @@ from adjudge.backends.coreml import runtime
 from adjudge.backends.reference import ReferenceExecutor
 from adjudge.measuring.modes import agreement
 from adjudge.plan.batch import pack
+from tests.backends.coreml.samples import assert_official_answers, checkpoint
 from tests.checkpoint.helpers import TICKET, edit_json, refused
-from tests.coreml.samples import assert_official_answers, checkpoint
 from tests.support import op_cases
 from tests.support.decoders import random_decoder
 from tests.support.recorded import TOLERANCE, largest_difference, requests

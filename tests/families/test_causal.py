@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 import adjudge
 from adjudge import CheckpointError, RequestError, SettingError, TokenBudgetError
 from tests.decisions.helpers import ask, choice, noul, score, token_rows, words
-from tests.decisions.kevs import random_kev
+from tests.families.kevs import random_kev
 from tests.support.decoders import SPECIAL_TOKENS, random_decider, random_decoder
 
 MAKERS = {

@@ -15,8 +15,8 @@ from adjudge.decisions.request import parse_request
 from adjudge.families.family import State
 from adjudge.loading.families import open_encoder
 from adjudge.plan.batch import TokenSequence, pack
+from tests.backends.coreml.evaluation import allowed_shapes, evaluate, load_program, predictor
 from tests.checkpoint.helpers import TICKET, refused
-from tests.coreml.evaluation import allowed_shapes, evaluate, load_program, predictor
 from tests.models.test_classifiers import write_by_transformers
 from tests.support import op_cases
 from tests.support.checkpoints import random_laya

@@ -6,7 +6,7 @@ import pytest
 
 import adjudge
 from tests.decisions.helpers import choice, noul
-from tests.decisions.kevs import random_kev
+from tests.families.kevs import random_kev
 from tests.server.process import Server
 from tests.support import commands
 from tests.support.decoders import random_decider, random_decoder

@@ -13,7 +13,7 @@ from adjudge.errors import DeviceError
 from adjudge.models.blocks import rope_table
 from adjudge.plan.batch import TokenSequence, pack, unpack
 from adjudge.plan.trace import Trace
-from tests.cuda.plans import TOLERANCES, encoder_layer
+from tests.backends.cuda.plans import TOLERANCES, encoder_layer
 from tests.support import op_cases
 
 PRODUCTS = [name for name in op_cases.CASES if name.startswith(("linear", "sliced", "epilogue", "chain"))]

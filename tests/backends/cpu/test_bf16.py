@@ -1,4 +1,4 @@
-"""`bf16` and `compensated`, where the processor has them. test_cpu_builds.py runs these on an emulated build."""
+"""`bf16` and `compensated`, where the processor has them. test_builds.py runs these on an emulated build."""
 
 import numpy as np
 import pytest

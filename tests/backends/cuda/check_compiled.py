@@ -14,9 +14,9 @@ from adjudge.checkpoint.weights.formats import FORMATS
 from adjudge.loading.families import open_encoder
 from adjudge.plan.batch import TokenSequence, pack
 from adjudge.plan.cache import CacheSize, Chunk, pack_chunks
-from tests.cuda import compiler, plans
-from tests.cuda.fake_gpus import Machine
-from tests.cuda.plans import open_cuda
+from tests.backends.cuda import compiler, plans
+from tests.backends.cuda.fake_gpus import Machine
+from tests.backends.cuda.plans import open_cuda
 from tests.support.checkpoints import random_laya
 
 TARGETS = [

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from adjudge.backends.coreml import PACKAGES_VARIABLE, runtime
-from tests.coreml.evaluation import predictor
+from tests.backends.coreml.evaluation import predictor
 
 
 @dataclass

@@ -17,7 +17,7 @@ from tests.checkpoint.adapters import ALPHA, RANK, write_archive
 from tests.checkpoint.gguf_files import rewritten
 from tests.checkpoint.helpers import edit_json
 from tests.decisions.helpers import choice, noul, score, token_rows
-from tests.decisions.kevs import TEMPERATURE, kev_adapter, random_head, random_kev, write_head
+from tests.families.kevs import TEMPERATURE, kev_adapter, random_head, random_kev, write_head
 from tests.models.oracles import causal_lm, shares_of
 from tests.support import llama_cpp
 from tests.support.decoders import HINDI, random_decoder, write_hindi_tokenizer

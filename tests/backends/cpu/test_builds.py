@@ -23,7 +23,7 @@ def runtime_library(name):
 @pytest.mark.skipif(sys.platform != "linux", reason="preloads GCC's sanitizer runtime")
 def test_kernels_under_asan_and_ubsan(tmp_path):
     run_tests(
-        "tests/backends/test_cpu_ops.py",
+        "tests/backends/cpu/test_ops.py",
         "tests/checkpoint/test_weights.py",
         "tests/test_parity.py::test_answers_have_the_same_bits_alone_in_any_batch_and_on_any_thread_count",
         ADJUDGE_KERNELS=build(tmp_path, "-DADJUDGE_SANITIZE=address,undefined", "-DCMAKE_CXX_COMPILER=g++"),
@@ -50,7 +50,7 @@ def emulated(tmp_path_factory):
 
 @on_x86
 def test_avx512_and_amx_kernels_emulated(emulated):
-    wanted = f"(test_cpu_ops and avx512 and not avx512bf16) or (amx and {INTEGER_TESTS}) or extensions or test_cpu_bf16"
+    wanted = f"(test_ops and avx512 and not avx512bf16) or (amx and {INTEGER_TESTS}) or extensions or test_bf16"
     run_tests(*SUITE, "-k", wanted, ADJUDGE_KERNELS=emulated)
 
 

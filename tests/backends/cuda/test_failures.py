@@ -14,7 +14,7 @@ from adjudge.engine.packed import PackedBatcher
 from adjudge.errors import DeviceError
 from adjudge.plan.batch import pack
 from adjudge.plan.ops import RowKind
-from tests.cuda.plans import encoder_layer
+from tests.backends.cuda.plans import encoder_layer
 
 OUT_OF_MEMORY = [
     RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total capacity of 14.56 GiB"),

@@ -14,8 +14,8 @@ from adjudge.backends.coreml import PACKAGES_VARIABLE, runtime
 from adjudge.backends.coreml.package import CONTENT, read_description
 from adjudge.cli.convert import convert
 from adjudge.conversion.coreml import export
+from tests.backends.coreml.samples import SAMPLE, assert_official_answers, checkpoint
 from tests.checkpoint.helpers import edit_json, refused
-from tests.coreml.samples import SAMPLE, assert_official_answers, checkpoint
 from tests.support import commands
 from tests.support.decoders import random_decoder
 

@@ -12,7 +12,7 @@ from adjudge.backends.cuda.buckets import batch_tokens_for, decoder_ladder, ladd
 from adjudge.plan.batch import TokenSequence, pack
 from adjudge.plan.cache import CacheSize, Chunk, pack_chunks
 from adjudge.plan.ops import POSITIONS, RowKind
-from tests.cuda.plans import decoder_layer, encoder_layer
+from tests.backends.cuda.plans import decoder_layer, encoder_layer
 
 _, PLAN = encoder_layer()
 LADDER = ladder(8192)

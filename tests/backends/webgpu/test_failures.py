@@ -12,11 +12,11 @@ from adjudge.backends import open_executors
 from adjudge.backends.webgpu import connection
 from adjudge.errors import DeviceError
 from adjudge.plan.batch import pack
+from tests.backends.webgpu.test_models import NARROW
 from tests.server.bodies import assert_refused
 from tests.server.process import Server, wait_until
 from tests.support import op_cases
 from tests.support.checkpoints import random_laya
-from tests.webgpu.test_models import NARROW
 
 # The real worker, with a method changed.
 _WORKER = """

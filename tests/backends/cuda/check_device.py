@@ -20,8 +20,8 @@ from adjudge.backends.cuda.kernels.stored_gemm import stored_gemm
 from adjudge.errors import DeviceError
 from adjudge.plan.batch import pack
 from adjudge.plan.cache import CacheSize, Chunk, pack_chunks
-from tests.cuda.fake_gpus import Machine
-from tests.cuda.plans import assert_decodes_like_reference, assert_like_reference, decoder_layer, encoder_layer
+from tests.backends.cuda.fake_gpus import Machine
+from tests.backends.cuda.plans import assert_decodes_like_reference, assert_like_reference, decoder_layer, encoder_layer
 from tests.support import op_cases
 
 CASE, PLAN = encoder_layer()

@@ -13,8 +13,8 @@ from adjudge.backends.webgpu import adapters
 from adjudge.backends.webgpu.adapters import NATIVE_API
 from adjudge.cli.info import info
 from adjudge.errors import DeviceError
-from tests.cuda.plans import decoder_layer, encoder_layer
-from tests.cuda.test_choice import StandIn
+from tests.backends.cuda.plans import decoder_layer, encoder_layer
+from tests.backends.cuda.test_choice import StandIn
 
 _, PLAN = encoder_layer()
 

@@ -1,0 +1,3 @@
+from tests.generation.conftest import folder, llm, recites
+
+__all__ = ["folder", "llm", "recites"]
