@@ -4,13 +4,14 @@ import json
 import random
 import re
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 
 import openpyxl
 import pytest
 
 from adjudge.errors import FileError, RequestError
-from adjudge.tables.inputs import Inputs
+from adjudge.tables.inputs import Inputs, read_questions
 from adjudge.tables.labels import read_labels
 from tests.tables.helpers import QUESTIONS, as_csv, write
 
@@ -80,10 +81,7 @@ def test_unicode_is_read_without_a_word(caplog, encoding):
     ("encoding", "text"),
     [
         ("cp1250", "Proszę o zwrot pieniędzy"),
-        ("cp1251", "Где моя посылка?"),
         ("cp1254", "Paramı iade edin"),
-        ("cp932", "返金してください。"),
-        ("gbk", "我的包裹在哪里"),
         ("mac_roman", "Ça coûte très cher"),
     ],
 )
@@ -92,6 +90,34 @@ def test_another_encoding_is_never_garbled_in_silence(caplog, encoding, text):
     assert "--encoding" in states(table)[0] + caplog.text
     caplog.clear()
     assert states(table, encoding=encoding) == [text] and not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1251", "Где моя посылка?"),
+        ("gbk", "我的包裹在哪里"),
+        ("cp932", "返金してください。"),
+        ("cp1253", "Πού είναι το δέμα"),
+    ],
+)
+def test_another_script_is_refused_and_not_answered(encoding, text):
+    table = write("in.csv", f"id,text\n1,{text}\n".encode(encoding))
+    with suppress(FileError):
+        assert "--encoding" in states(table)[0]  # the row fails, or else the whole file
+    assert states(table, encoding=encoding) == [text]
+
+
+@pytest.mark.parametrize("text", ["Päättäjäää", "Late ————— again ……………", "«é» – “ça”"])
+def test_western_text_with_many_marks_is_no_other_script(text):
+    assert states(write("in.csv", f"id,text\n1,{text}\n".encode("cp1252"))) == [text]
+
+
+def test_settings_beside_the_questions_of_a_file_are_not_ignored_in_silence(caplog):
+    path = Path("request.json")
+    path.write_text(json.dumps({"state": "x", "min_confidence": 0.9, "questions": {"q": {"type": "noul"}}}))
+    assert [question.id for question in read_questions(path)] == ["q"]
+    assert "min_confidence" in caplog.text and "state" not in caplog.text
 
 
 @pytest.mark.parametrize("order", [(0, 1), (1, 0), (0, 1, 2), (1, 0, 2)])

@@ -102,7 +102,7 @@ def test_the_model_reads_composed_accents(run):
 def test_another_encoding_must_be_named(run):
     texts = ["Где моя посылка?", "Верните деньги, пожалуйста"]
     write("in.csv", as_csv([["id", "text"], *enumerate(texts)]).encode("cp1251"))
-    assert "give its --encoding" in run("batch", "in.csv").stderr
+    assert "give its --encoding" in run("batch", "in.csv", status=1).stderr
     assert "is unknown" in run("batch", "in.csv", "--encoding", "rot13", status=2).stderr
     run("batch", "in.csv", "--encoding", "cp1251")
     assert [row["text"] for row in read_rows("out.csv")] == texts

@@ -8,6 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from adjudge.decisions.keys import unknown_keys
 from adjudge.decisions.questions import Question
 from adjudge.decisions.request import Request, build_request, parse_questions
 from adjudge.decisions.stored import read_json
@@ -109,8 +110,11 @@ class Inputs:
 def read_questions(path: Path) -> tuple[Question, ...]:
     """An object of questions by id, or a whole request that holds one."""
     content = read_json(path)
-    if isinstance(content, dict) and isinstance(inner := content.get("questions"), dict):
-        content = content if isinstance(inner.get("type"), str) else inner
+    inner = content.get("questions") if isinstance(content, dict) else None
+    if isinstance(inner, dict) and not isinstance(inner.get("type"), str):
+        for warning in unknown_keys(content, frozenset(["questions", "state", "model", "id"]), str(path)):
+            log.warning("%s", warning)
+        content = inner
     try:
         questions = parse_questions(content)
         if not questions:

@@ -22,6 +22,7 @@ _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"
 _BYTES_BEFORE, _BYTES_AFTER = 1024, 16
 _EXAMPLES = 3
 _NOT_ASCII = re.compile(r"\w{0,12}[^\x00-\x7f][^\r\n]{0,20}")
+_RUN = re.compile(r"[^\x00-\x7f]{5,}")  # longer than any Western word's accents, though not than a row of dashes
 
 log = logging.getLogger("adjudge")
 
@@ -76,8 +77,12 @@ def _sample(path: Path) -> bytes:
 
 
 def _announce(path: Path, encoding: str) -> None:
-    found = filter(None, map(_NOT_ASCII.search, read_lines(path, encoding)))
-    examples = ", ".join(quote(each[0]) for each in islice(found, _EXAMPLES))
+    """Shows the first text outside ASCII as it is read, and refuses it where it is plainly in another script."""
+    found = [each[0] for each in islice(filter(None, map(_NOT_ASCII.search, read_lines(path, encoding))), _EXAMPLES)]
+    examples = ", ".join(map(quote, found))
+    if any(len(set(run)) > 2 for text in found for run in _RUN.findall(text)):
+        problem = f"{path} is neither Unicode nor {encoding}, in which it reads {examples}"
+        raise FileError(f"{problem}; save it as UTF-8, or give its --encoding, such as cp1251 or gbk")
     if examples:
         advice = "if that is garbled, give its --encoding, such as cp1250, cp1251 or utf-8"
         log.warning("%s is not Unicode, so it is read as %s: %s; %s", path, encoding, examples, advice)
