@@ -1,4 +1,4 @@
-"""Decisions on the CPU beside the official runtime, ONNX Runtime and OpenVINO. Prints a Markdown table.
+"""Decisions in float32 beside the official runtime, ONNX Runtime and OpenVINO. Prints a Markdown table.
 
 All engines answer the same tickets in turn, in an order that rotates, and every answer is checked against the
 official runtime's. A ratio is the median over calls of the peer's time divided by ours.
@@ -9,6 +9,7 @@ import statistics
 import time
 import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,15 +29,15 @@ _SETTLE_SECONDS = 0.1  # until the last engine's threads have stopped spinning
 _ROUNDED_TOLERANCE = 2.01e-4  # 1e-4, and a step of rounding
 
 
-def open_adjudge(checkpoint: Path, threads: int) -> Engine:
-    model = adjudge.load(checkpoint, device="cpu", threads=threads)
+def open_adjudge(checkpoint: Path, threads: int, precision: str = "auto") -> Engine:
+    model = adjudge.load(checkpoint, device="cpu", precision=precision, threads=threads)
     return lambda states, questions: [
         result.to_dict() for result in model.decide_many({"state": state, "questions": questions} for state in states)
     ]
 
 
 ENGINES: dict[str, Callable[[Path, int], Engine]] = {
-    "adjudge": open_adjudge,
+    "adjudge": partial(open_adjudge, precision="fp32"),
     "official": cpu_peers.open_official,
     "ONNX Runtime": cpu_peers.open_onnx_runtime,
     "OpenVINO": cpu_peers.open_openvino,

@@ -1,18 +1,25 @@
-"""The official runtime, and its ONNX agent on ONNX Runtime and on OpenVINO, on the CPU, in float32 unless told.
+"""The official runtime, its ONNX agent on ONNX Runtime and on OpenVINO, and llama-server, on the CPU.
 
 Each `open_*` returns a function from states and questions to wire-form results.
 """
 
 import os
+import socket
+import subprocess
 import sys
 import tempfile
 import warnings
 from collections.abc import Callable
-from contextlib import redirect_stdout
+from contextlib import ExitStack, redirect_stdout, suppress
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
+
+import httpx
+
+from tests.server.process import HOST, wait_until
+from tests.support import llama_cpp
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
@@ -42,11 +49,14 @@ def open_onnx_runtime(checkpoint: Path, threads: int, rounding: str | None = Non
     return _onnx_agent(checkpoint, session)
 
 
-def open_openvino(checkpoint: Path, threads: int, int8: bool = False) -> Engine:
+def open_openvino(checkpoint: Path, threads: int, precision: str | None = "f32", int8: bool = False) -> Engine:
+    """Without a `precision` it takes its default, which is bf16 where the processor has that."""
     import openvino
 
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY"}
-    model = (core := openvino.Core()).read_model(_exported(checkpoint))
+    settings = {"INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY"}
+    settings |= {"INFERENCE_PRECISION_HINT": precision} if precision else {}
+    core = openvino.Core()
+    model = core.read_model(_exported(checkpoint))
     if int8:  # as laya-openvino does it. The runtime then rounds activations too, where that is faster
         import nncf
 
@@ -54,6 +64,32 @@ def open_openvino(checkpoint: Path, threads: int, int8: bool = False) -> Engine:
             model = nncf.compress_weights(model)
     request = core.compile_model(model, "CPU", settings).create_infer_request()
     return _onnx_agent(checkpoint, SimpleNamespace(run=lambda _, inputs: request.infer(inputs).to_tuple()))
+
+
+def open_llama_server(checkpoint: Path, threads: int, stack: ExitStack) -> Engine:
+    """A natively built llama-server on the checkpoint as a Q8_0 GGUF, its fastest. It ends with the stack."""
+    path = checkpoint.with_name(f"{checkpoint.name}-Q8_0.gguf")
+    if not path.exists():
+        llama_cpp.convert(checkpoint, path.with_suffix(".draft"), "q8_0", split="modern-bert").rename(path)
+    with socket.create_server((HOST, 0)) as free:
+        port = free.getsockname()[1]
+    flags = ["-m", path, "-t", threads, "--host", HOST, "--port", port, "--offline", "--poll", 0, "--cache-ram", 0]
+    flags += ["-np", 5, "-c", 4096, "-b", 2048, "-ub", 2048]  # so that a request's questions are one batch
+    command = [llama_cpp.tool("llama-server"), *map(str, flags)]
+    server = stack.enter_context(subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL))
+    stack.callback(server.terminate)
+    client = stack.enter_context(httpx.Client(base_url=f"http://{HOST}:{port}", timeout=600, trust_env=False))
+
+    def is_ready() -> bool:
+        with suppress(httpx.TransportError):
+            return client.get("/health").is_success
+        return False
+
+    def answer(state: Any, questions: dict[str, Any]) -> dict[str, Any]:
+        return client.post("/v1/systemone", json={"state": state, "questions": questions}).raise_for_status().json()
+
+    wait_until(is_ready, 300)
+    return lambda states, questions: [answer(state, questions) for state in states]
 
 
 def _engine(agent: Any) -> Engine:
