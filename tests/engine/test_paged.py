@@ -18,6 +18,7 @@ from adjudge.generation.sampling import Sampling
 from adjudge.plan.batch import TokenSequence
 from adjudge.plan.cache import pages_for
 from adjudge.tasks.generate.generation import Generation, stream
+from tests.server.process import wait_until
 from tests.support.fingerprints import Fingerprints, Letters, continuation, fingerprint
 
 POISON = 49  # no text below has it
@@ -66,6 +67,10 @@ class Gate:
     def open(self):
         self._is_open = True
         self._leave.release()
+
+    def open_once(self, condition):
+        """Opens from another thread, for a test that is about to block."""
+        threading.Thread(target=lambda: (wait_until(condition), self.open())).start()
 
 
 @either_kind
@@ -233,7 +238,7 @@ def test_closing_fails_what_is_unfinished_and_releases_the_backend():
     gate.wait()
     engine.submit([queued := reply(text(10))])
     assert (engine.batcher.running(), engine.batcher.waiting()) == (1, 1)
-    threading.Timer(0.05, gate.open).start()
+    gate.open_once(lambda: engine._closed)
     engine.close()
     for action in running.completion, queued.completion, lambda: engine.submit([reply([1])]):
         with pytest.raises(ClosedError):
@@ -263,12 +268,13 @@ def test_a_cache_that_cannot_fit_names_the_flag(cache_tokens, flag):
     assert backend.closed
 
 
-def test_a_long_reply_gives_way_to_another_model():
+def test_a_long_reply_gives_way_to_another_model(monkeypatch):
+    monkeypatch.setattr("adjudge.engine.cores._LONGEST_SLICE", 0)
     gate, cores = Gate(), CoreLock()
     with closing(paged(Fingerprints(before_batch=gate), cores=cores)) as engine:
         engine.submit([long := reply(text(10), 100)])
         gate.wait()
-        threading.Timer(0.05, gate.open).start()
+        gate.open_once(lambda: cores._waiting)
         cores.acquire("another model")
         assert not long.ended
         cores.release()

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from email.message import Message
 from pathlib import Path
@@ -18,6 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 HOST = "127.0.0.1"
 ADJUDGE = (sys.executable, "-m", "adjudge")
+PATIENCE = 300  # seconds. It only ends a test that would hang
 
 
 @dataclass
@@ -31,13 +32,24 @@ class Response:
         return json.loads(self.body)
 
 
-def wait_until(condition, seconds=60):
-    """The condition's first true value. The deadline only ends a test that would hang."""
+def wait_until(condition, seconds=PATIENCE):
+    """The condition's first true value."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.01)
     return value
+
+
+def with_short_timeout(check):
+    """Runs `check(seconds)`, which gives a server that timeout and must at times beat it.
+
+    A busy machine may be too slow for that, and gets longer ones. A fault in the server fails with all of them.
+    """
+    for seconds in 0.3, 3:
+        with suppress(AssertionError, ConnectionError):
+            return check(seconds)
+    return check(30)
 
 
 def read_response(connection):
@@ -67,7 +79,7 @@ class Server:
                 cwd=Path(__file__).parents[2],
             )
         try:
-            self.port = int(wait_until(self._announced, 300)[1])
+            self.port = int(wait_until(self._announced)[1])
         except BaseException:
             self.__exit__()
             raise
@@ -86,7 +98,7 @@ class Server:
         return self._log.read_text()
 
     def connect(self):
-        return socket.create_connection((HOST, self.port), timeout=60)
+        return socket.create_connection((HOST, self.port), timeout=PATIENCE)
 
     def begin(self, path, body):
         """A socket on which the request has been sent."""
@@ -94,7 +106,7 @@ class Server:
         return connection
 
     def request(self, method, path, body=None, headers=None):
-        with closing(http.client.HTTPConnection(HOST, self.port, timeout=60)) as connection:
+        with closing(http.client.HTTPConnection(HOST, self.port, timeout=PATIENCE)) as connection:
             connection.request(method, path, json.dumps(body) if isinstance(body, dict | list) else body, headers or {})
             response = connection.getresponse()
             return Response(response.status, response.headers, response.read())

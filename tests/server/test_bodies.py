@@ -2,12 +2,13 @@
 
 import gzip
 import json
+from contextlib import ExitStack
 
 import pytest
 
 from adjudge.server.body import zstd
 from tests.server.bodies import QUESTIONS, ROUTES, STATE, TICKETS, assert_refused, on_every_route
-from tests.server.process import Server, http_request, read_response
+from tests.server.process import Server, http_request, read_response, with_short_timeout
 
 ROUTE = "/v1/systemone"
 TEXT = json.dumps(TICKETS[0], ensure_ascii=False)
@@ -27,7 +28,7 @@ def nested(depth):
 @pytest.fixture(scope="module")
 def strict(small):
     limits = "--max-body-bytes 4000 --max-depth 6 --max-questions 2 --max-options 3 --max-states 4"
-    limits += " --max-input-tokens 100 --max-call-tokens 500 --upload-timeout 0.3"
+    limits += " --max-input-tokens 100 --max-call-tokens 500"
     with Server(small, "--device", "cpu", "--allow-truncation", *limits.split()) as server:
         yield server
 
@@ -163,14 +164,19 @@ def test_each_limit_is_a_flag(strict, route, change, status, flag):
     assert_refused(strict.post(route, on_every_route()[route] | change), status, flag)
 
 
-def test_a_slow_upload_times_out_and_an_idle_connection_does_not(strict):
+def test_a_slow_upload_times_out_and_an_idle_connection_does_not(small):
     request = http_request("/v1/noul", {"claim": "a"})
-    with strict.connect() as kept, strict.connect() as body, strict.connect() as head, strict.connect() as silent:
-        kept.sendall(request)
-        assert read_response(kept).status == 200
-        body.sendall(request[:-1])
-        head.sendall(request[:20])
-        assert_refused(read_response(body), 408, "--upload-timeout")
-        assert body.recv(1) == head.recv(1) == silent.recv(1) == b""
-        kept.sendall(request)
-        assert read_response(kept).status == 200
+
+    def check(seconds):
+        with Server(small, "--device", "cpu", "--upload-timeout", seconds) as server, ExitStack() as stack:
+            kept, body, head, silent = (stack.enter_context(server.connect()) for _ in range(4))
+            kept.sendall(request)
+            body.sendall(request[:-1])
+            head.sendall(request[:20])
+            assert read_response(kept).status == 200
+            assert_refused(read_response(body), 408, "--upload-timeout")
+            assert body.recv(1) == head.recv(1) == silent.recv(1) == b""
+            kept.sendall(request)
+            assert read_response(kept).status == 200
+
+    with_short_timeout(check)

@@ -17,12 +17,21 @@ from tests.support.decoders import random_decoder
 
 
 @pytest.fixture(scope="module", params=[pytest.param("hypercorn", marks=pytest.mark.full), "uvicorn"])
-def hosted(request, small, tmp_path_factory):
+def host(request):
+    return request.param
+
+
+def command_of(host):
+    return sys.executable, "-m", "tests.server.hosted", host, "serve"
+
+
+@pytest.fixture(scope="module")
+def hosted(host, small, tmp_path_factory):
     folder = tmp_path_factory.mktemp("hosted")
-    command = sys.executable, "-m", "tests.server.hosted", request.param, "serve"
-    flags = "--device", "cpu", "--threads", 1, "--decimals", 17, "--upload-timeout", 2
+    command = command_of(host)
+    flags = "--device", "cpu", "--threads", 1, "--decimals", 17
     with GatedServer(folder / "gate", small, random_decoder(folder / "writer"), *flags, command=command) as server:
-        server.prefix = "/judge" if request.param == "uvicorn" else ""
+        server.prefix = "/judge" if host == "uvicorn" else ""
         yield server
         assert "Traceback" not in server.log and "ifespan" not in server.log
 
@@ -52,8 +61,12 @@ def test_the_work_of_a_client_that_left_is_dropped(hosted):
     wait_until(lambda: hosted.metric("adjudge_http_requests_total", status="499"))
 
 
-def test_a_slow_upload_times_out(hosted):
-    with hosted.connect() as connection:
+def test_a_slow_upload_times_out(host, small, tmp_path):
+    flags = "--device", "cpu", "--upload-timeout", 0.1
+    with (
+        GatedServer(tmp_path / "gate", small, *flags, command=command_of(host)) as server,
+        server.connect() as connection,
+    ):
         connection.sendall(http_request("/v1/noul", {"claim": "a"})[:-1])
         assert_refused(read_response(connection), 408, "--upload-timeout")
 

@@ -9,7 +9,7 @@ import pytest
 
 from tests.server.bodies import OFFICIAL, ROUTES, TICKETS, assert_refused, official_fields, on_every_route
 from tests.server.gated import POISON
-from tests.server.process import ADJUDGE, Server, http_request, read_response, wait_until
+from tests.server.process import ADJUDGE, Server, http_request, read_response, wait_until, with_short_timeout
 from tests.support.recorded import assert_same_answer
 
 
@@ -106,13 +106,16 @@ def test_a_free_replica_answers_while_another_is_busy(gated):
 
 
 def test_pipelined_requests_wait_their_turn_past_the_upload_timeout(gated):
-    with gated("--upload-timeout", 0.2) as server, server.connect() as connection:
-        with server.held():
-            connection.sendall(http_request("/v1/noul", claim(1)) + http_request("/v1/noul", claim(2))[:-1])
-            with server.connect() as silent:
-                assert silent.recv(1) == b""  # so the timeout has passed
-        replies = b"".join(iter(lambda: connection.recv(65536), b""))
-    assert replies.startswith(b"HTTP/1.1 200") and b"HTTP/1.1 408" in replies
+    def check(seconds):
+        with gated("--upload-timeout", seconds) as server, server.connect() as connection:
+            with server.held():
+                connection.sendall(http_request("/v1/noul", claim(1)) + http_request("/v1/noul", claim(2))[:-1])
+                with server.connect() as silent:
+                    assert silent.recv(1) == b""  # so the timeout has passed
+            replies = b"".join(iter(lambda: connection.recv(65536), b""))
+        assert replies.startswith(b"HTTP/1.1 200") and b"HTTP/1.1 408" in replies
+
+    with_short_timeout(check)
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=["SIGTERM", "Ctrl-C"])

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.server.process import Server
+from tests.server.process import PATIENCE, Server
 from tests.support.browser import chromium
 from tests.support.checkpoints import random_laya
 from tests.support.commands import adjudge
@@ -66,6 +66,7 @@ def visit(browser):
     """No visit may raise an error in the page, or reach another server."""
     faults = []
     with browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
+        context.set_default_timeout(1000 * PATIENCE)
 
         def visit(server):
             page = context.new_page()

@@ -1,19 +1,22 @@
 """Clients that read late, slowly or never."""
 
+import asyncio
 import json
 import re
 import socket
 import time
 from contextlib import ExitStack, suppress
+from unittest.mock import Mock
 
 import pytest
 
 from adjudge.errors import AdjudgeError
-from adjudge.server.config import ServerConfig
+from adjudge.server.clients import Clients
+from adjudge.server.config import Limits, ServerConfig
 from adjudge.server.run import run
 from adjudge.settings import Settings
 from tests.server.bodies import assert_refused
-from tests.server.process import HOST, Server, http_request, read_response, wait_until
+from tests.server.process import HOST, Server, http_request, read_response, wait_until, with_short_timeout
 
 NAME, STATES = "q" * 100_000, 160  # each result repeats the name, so the reply has 16 MB: more than sockets hold
 LARGE = {"states": ["late"] * STATES, "questions": {NAME: {"type": "noul", "instructions": "It is late."}}}
@@ -90,15 +93,18 @@ def test_a_flood_of_pipelined_requests_is_not_read_ahead(patient):
 
 
 def test_a_client_that_reads_nothing_is_dropped_however_its_connection_would_end(small):
-    kinds = [{}, {"headers": "Connection: close\r\n"}, {"then": http_request("/v1/noul", CLAIM) * 3}]
-    with Server(small, "--device", "cpu", "--write-timeout", 0.3) as server, ExitStack() as stack:
-        connections = [stack.enter_context(stalled(server, **kind)) for kind in kinds]
-        wait_until(lambda: server.log.count("(--write-timeout)") >= len(kinds))
-        wait_until(lambda: server.metric("adjudge_in_flight") == 0)
-        for connection in connections:
-            with suppress(ConnectionResetError):
-                assert sum(map(len, iter(lambda: connection.recv(2**20), b""))) < STATES * len(NAME)  # noqa: B023
-        assert server.log.count("(--write-timeout)") == len(kinds) and "Traceback" not in server.log
+    def check(seconds):
+        kinds = [{}, {"headers": "Connection: close\r\n"}, {"then": http_request("/v1/noul", CLAIM) * 3}]
+        with Server(small, "--device", "cpu", "--write-timeout", seconds) as server, ExitStack() as stack:
+            connections = [stack.enter_context(stalled(server, **kind)) for kind in kinds]
+            wait_until(lambda: server.log.count("(--write-timeout)") >= len(kinds))
+            wait_until(lambda: server.metric("adjudge_in_flight") == 0)
+            for connection in connections:
+                with suppress(ConnectionResetError):
+                    assert sum(map(len, iter(lambda: connection.recv(2**20), b""))) < STATES * len(NAME)  # noqa: B023
+            assert server.log.count("(--write-timeout)") == len(kinds) and "Traceback" not in server.log
+
+    with_short_timeout(check)
 
 
 @pytest.mark.verify
@@ -120,6 +126,17 @@ def test_at_the_drains_deadline_requests_get_503_and_the_server_exits(gated):
             for connection in running, queued:
                 assert_refused(read_response(connection), 503, "--drain-timeout")
         assert server.process.wait(60) == 0 and "Traceback" not in server.log
+
+
+def test_a_sweep_that_comes_late_still_leaves_time_for_the_503s():
+    async def main():
+        clients.add(client)
+        clients._drain_deadline = asyncio.get_running_loop().time() - NEVER
+        clients._sweep()
+        assert client.interrupt.called and not client.drop.called
+
+    clients, client = Clients(Limits(), hold=None), Mock(stalled_seconds=lambda now: 0)
+    asyncio.run(main())
 
 
 @pytest.mark.parametrize(

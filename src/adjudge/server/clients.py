@@ -30,7 +30,7 @@ class Clients:
         self.limits, self.hold = limits, hold
         self._open: set[Client] = set()
         self._sweeping = False
-        self._drain_deadline = math.inf
+        self._drain_deadline = self._farewell_deadline = math.inf
 
     def add(self, client: Client) -> None:
         self._open.add(client)
@@ -61,5 +61,7 @@ class Clients:
                 client.drop()
             elif now > self._drain_deadline:
                 client.interrupt(ClosedError("the server stopped before this request ended (--drain-timeout)"))
-                if now > self._drain_deadline + _FAREWELL_SECONDS:
+                # It counts from the first 503s, so that they leave even if this sweep is late.
+                self._farewell_deadline = min(self._farewell_deadline, now + _FAREWELL_SECONDS)
+                if now > self._farewell_deadline:
                     client.drop()
