@@ -5,6 +5,20 @@ FULL := .venv-full/bin
 GPU_SITE := $(CURDIR)/build/gpu-site
 SOURCES := pyproject.toml $(wildcard native/*.* native/*/*.* native/*/*/*.*)
 
+# Tests run in a process for each core, so NumPy and torch get one thread in each.
+JOBS ?= $(shell nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)
+ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
+PARALLEL = --numprocesses $(JOBS) --maxprocesses 8 --dist loadgroup --no-loadscope-reorder
+
+# Tests start hundreds of processes, and without bytecode each would compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
+
+# With ccache, one compilation of the kernels serves both environments and the wheel's tests.
+ifneq ($(shell command -v ccache),)
+export CMAKE_CXX_COMPILER_LAUNCHER := ccache
+export CCACHE_BASEDIR := $(CURDIR)
+endif
+
 .PHONY: install demo test test-full lint verify bench test-gpu bench-gpu gpu-site clean
 
 install: .venv/installed
@@ -13,10 +27,10 @@ demo: .venv/installed
 	$(BASE)/python examples/triage.py
 
 test: .venv/installed
-	$(BASE)/pytest -q -m "not full and not verify and not gpu"
+	$(ONE_THREAD) $(BASE)/pytest -q $(PARALLEL) -m "not full and not verify and not gpu"
 
 test-full: test .venv-full/installed
-	$(FULL)/pytest -q -m "full and not verify and not gpu" --durations=10
+	$(ONE_THREAD) $(FULL)/pytest -q $(PARALLEL) -m "full and not verify and not gpu" --durations=20
 
 lint: .venv-full/installed
 	$(FULL)/ruff check
@@ -61,8 +75,10 @@ clean:
 	$(BASE)/pip install --quiet --editable ".[tables]" --group test
 	@touch $@
 
+# Few of these packages' modules are ever imported, so they get bytecode on use. .venv may be building meanwhile.
 .venv-full/installed: $(SOURCES) | .venv-full/pyvenv.cfg
-	$(FULL)/pip install --quiet --editable ".[coreml,ray,vulkan]" --group test --group lint --group oracles
+	$(FULL)/pip install --quiet --no-compile --config-settings build-dir=build/full \
+		--editable ".[coreml,ray,vulkan]" --group test --group lint --group oracles
 	$(FULL)/pip install --quiet --no-deps decider-ai==1.10.0  # an oracle, which needs none of its GPU kernels
 	@touch $@
 

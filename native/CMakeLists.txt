@@ -20,7 +20,7 @@ find_package(Threads REQUIRED)
 add_compile_options(-Wall -Wextra -Wno-psabi -ffp-contract=off -fno-math-errno)
 include_directories(.)
 if(ADJUDGE_SANITIZE)
-  add_compile_options(-O1 -g -fsanitize=${ADJUDGE_SANITIZE} -fno-sanitize-recover=all)
+  add_compile_options(-O1 -g1 -fsanitize=${ADJUDGE_SANITIZE} -fno-sanitize-recover=all)
   add_link_options(-fsanitize=${ADJUDGE_SANITIZE})
 endif()
 

@@ -15,7 +15,7 @@ concurrency:
 jobs:
   checks:
     runs-on: ubuntu-24.04
-    timeout-minutes: 90
+    timeout-minutes: 60
     # Debian, since .ci/run installs its packages, and Ubuntu's Chromium is a snap.
     container: python:3.11-bookworm
     steps:

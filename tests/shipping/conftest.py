@@ -1,4 +1,4 @@
-"""One wheel serves all these tests, since the kernels take a minute to build."""
+"""One wheel serves all these tests, since the kernels take minutes to build without ccache."""
 
 import shutil
 import subprocess
@@ -33,7 +33,7 @@ def wheel(source_distribution, tmp_path_factory):
         source = source_distribution / name
         (shutil.copytree if source.is_dir() else shutil.copy)(source, context / name)
     script = dockerfile.stages("Dockerfile")[0].pip_script(folder / "wheels")
-    Environment(Path(sys.prefix)).run("sh", "-c", script, cwd=context)
+    Environment(Path(sys.prefix)).run("sh", "-c", script, cwd=context, CCACHE_BASEDIR=str(context))
     (path,) = (folder / "wheels").iterdir()
     return path
 

@@ -12,6 +12,8 @@ from tests.shipping.environments import Environment, check_server
 from tests.support import recorded
 from tests.support.native import ROOT
 
+pytestmark = pytest.mark.xdist_group("wheel")
+
 REQUEST = recorded.requests("tickets-250")[0]
 
 

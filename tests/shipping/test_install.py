@@ -12,6 +12,8 @@ import pytest
 from tests.shipping.environments import Environment, from_conda_forge
 from tests.support.native import ROOT
 
+pytestmark = pytest.mark.xdist_group("wheel")
+
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 # The classifiers name each Python for which all dependencies have wheels.
 NEWEST_PYTHON = max(re.findall(r"Python :: (3\.\d+)", " ".join(PROJECT["project"]["classifiers"])))

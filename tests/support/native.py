@@ -21,10 +21,10 @@ def build(folder, *options):
     return str(folder / "adjudge_kernels.bin")
 
 
-def cross_build(folder, system, compiler, *options):
-    """Optimised as a wheel is, and with the runner. Returns `folder`."""
+def cross_build(folder, system, compiler, *options, level="-O3"):
+    """With the runner, and by default optimised as a wheel is. Returns `folder`."""
     target = f"-DCMAKE_SYSTEM_NAME={system}", f"-DCMAKE_CXX_COMPILER={compiler}"
-    build(folder, *target, "-DCMAKE_BUILD_TYPE=Release", "-DADJUDGE_RUNNER=ON", *options)
+    build(folder, *target, f"-DCMAKE_CXX_FLAGS={level} -DNDEBUG", "-DADJUDGE_RUNNER=ON", *options)
     return folder
 
 

@@ -112,11 +112,12 @@ def test_the_installed_build_has_the_matrix_instructions_and_whole_tile_shapes()
     }
 
 
-@pytest.fixture(scope="module")
-def arm_runner(tmp_path_factory):
+@pytest.fixture(scope="module", params=["-O1", pytest.param("-O3", marks=pytest.mark.verify)])
+def arm_runner(request, tmp_path_factory):
+    """A wheel is built with -O3, which takes four times as long."""
     if not shutil.which("aarch64-linux-gnu-g++") or not shutil.which("qemu-aarch64"):
         pytest.skip("needs a cross compiler and qemu (Debian: g++-aarch64-linux-gnu, qemu-user)")
-    return cross_build(tmp_path_factory.mktemp("arm"), "Linux", "aarch64-linux-gnu-g++") / "runner"
+    return cross_build(tmp_path_factory.mktemp("arm"), "Linux", "aarch64-linux-gnu-g++", level=request.param) / "runner"
 
 
 @on_x86

@@ -7,7 +7,7 @@ from tests.backends.cuda import truncating_dot
 from tests.support import recorded
 
 
-@pytest.mark.parametrize("precision", ["fp32", "compensated"])
+@pytest.mark.parametrize("precision", [pytest.param("fp32", marks=pytest.mark.verify), "compensated"])
 @pytest.mark.parametrize(
     ("name", "count"),
     [("tickets-250", 2), ("edge-cases", 2), pytest.param("tickets-250", 6, marks=pytest.mark.verify)],

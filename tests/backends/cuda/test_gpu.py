@@ -12,7 +12,7 @@ import pytest
 import adjudge
 from adjudge.backends import open_executors
 from adjudge.backends.cuda.driver import list_gpus
-from adjudge.backends.cuda.modes import modes_of
+from adjudge.backends.cuda.modes import MODES, modes_of
 from adjudge.backends.reference import ReferenceExecutor
 from adjudge.checkpoint.weights.tensor import Tensor
 from adjudge.errors import DeviceError
@@ -45,6 +45,11 @@ def assert_answers_like_cpu(folder, requests, precision):
     assert difference <= ANSWER_TOLERANCES[precision]
 
 
+@pytest.mark.parametrize(
+    "precision",
+    [pytest.param(name, marks=() if name == "compensated" else pytest.mark.verify) for name in MODES],
+    indirect=True,
+)
 @pytest.mark.parametrize("name", op_cases.CASES)
 def test_op_matches_the_reference(name, precision):
     op_cases.check(name, lambda plan: open_cuda(plan, precision), plans.TOLERANCES[precision])

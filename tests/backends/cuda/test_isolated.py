@@ -22,9 +22,9 @@ def run(file, *selection, interpreted):
     assert done.returncode == 0 and re.search(r"\d+ passed", done.stdout)
 
 
-@full
-def test_the_gpu_tests_pass_on_the_interpreter():
-    run("test_gpu.py", "-m", "gpu", interpreted=True)
+@by_tier
+def test_the_gpu_tests_pass_on_the_interpreter(tier):
+    run("test_gpu.py", "-m", tier, interpreted=True)
 
 
 @by_tier
@@ -45,8 +45,8 @@ def test_graphs_streams_and_memory_on_fake_gpus():
 @pytest.mark.parametrize(
     "target",
     [
-        *(pytest.param(f"sm_{capability}", marks=full) for capability in (75, 80, 90)),
-        *(pytest.param(f"sm_{capability}", marks=verify) for capability in (100, 120)),
+        pytest.param("sm_90", marks=full),
+        *(pytest.param(f"sm_{capability}", marks=verify) for capability in (75, 80, 100, 120)),
         pytest.param("more", marks=verify),  # of a decoder's formats and heads
     ],
 )
