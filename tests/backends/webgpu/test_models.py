@@ -51,7 +51,11 @@ def tiny_on_adapter(adapter, tiny):
 
 @pytest.mark.parametrize(
     ("name", "count"),
-    [("edge-cases", None), ("tickets-250", 4), pytest.param("tickets-250", None, marks=pytest.mark.verify)],
+    [
+        ("edge-cases", 6),
+        ("tickets-250", 4),
+        *(pytest.param(name, None, marks=pytest.mark.verify) for name in ("edge-cases", "tickets-250")),
+    ],
 )
 def test_tiny_stand_in(tiny_on_adapter, adapter, tiny, name, count):
     assert (tiny_on_adapter.backend, tiny_on_adapter.precision) == (adapter.api, "fp32")
