@@ -21,7 +21,8 @@ from typing import Any
 import adjudge
 from adjudge.backends.cpu.abi import BF16_ISAS
 from adjudge.backends.cpu.executor import CpuExecutor
-from adjudge.backends.cpu.machine import chosen_isa, default_threads
+from adjudge.backends.cpu.machine import default_threads
+from adjudge.backends.cpu.self_check import chosen_isa
 from adjudge.loading.families import open_encoder
 from benchmarks import cpu_peers
 from benchmarks.cpu import open_adjudge

@@ -10,7 +10,8 @@ from typing import Any
 
 import adjudge
 from adjudge.backends.cpu.abi import BF16_ISAS
-from adjudge.backends.cpu.machine import chosen_isa, default_threads
+from adjudge.backends.cpu.machine import default_threads
+from adjudge.backends.cpu.self_check import chosen_isa
 from adjudge.measuring.modes import agreement
 from benchmarks import held_out
 from benchmarks.report import print_row

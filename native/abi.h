@@ -131,6 +131,11 @@ ADJUDGE_EXPORT void adjudge_close(adjudge::Session* session);
 ADJUDGE_EXPORT int32_t adjudge_run(adjudge::Session* session, const adjudge::Plan* plan, const adjudge::Batch* batch,
                                    float* const* outputs, double* op_seconds);
 
+// Runs the plan, and sets op_busy[i] to the share of a GEMM for which the threads have work, counted in products and
+// not timed, so that it holds on fewer cores than threads. It is 0 for other ops. Returns as `adjudge_run` does.
+ADJUDGE_EXPORT int32_t adjudge_count_busy(adjudge::Session* session, const adjudge::Plan* plan,
+                                          const adjudge::Batch* batch, double* op_busy);
+
 // On `amx`: rounds a plain or Q8_0 matrix to bf16, in tiles of 16 rows by 32 columns. `target` is aligned to 64 bytes.
 ADJUDGE_EXPORT void adjudge_pack(adjudge::Session* session, const adjudge::Weight* weight, int32_t rows, int32_t depth,
                                  char* target);

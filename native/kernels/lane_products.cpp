@@ -33,18 +33,18 @@ struct Source {
 };
 
 // Writes the columns [start, start + depth), rounded up to whole blocks.
-void stage(const Method& method, const Source& source, int start, int depth, Vec* staged) {
+void stage(const Method& method, Stage write, const Source& source, int start, int depth, Vec* staged) {
   const auto bytes = [&](int values) { return ptrdiff_t(values) * method.block_bytes / method.block_values; };
   const Weight& weight = *source.weight;
   const Rows rows = source.at(bytes(start));
   if (source.rows == kLanes && depth % method.block_values == 0) [[likely]] {
-    method.stage(rows, depth, staged);
+    write(rows, depth, staged);
   } else {
     char padded[kLanes * kMostSliceDepth * sizeof(float)];
     const ptrdiff_t stride = bytes(round_up(depth, method.block_values));
     std::memset(padded, 0, kLanes * stride);
     for (int i = 0; i < source.rows; ++i) std::memcpy(padded + i * stride, rows.first + i * rows.stride, bytes(depth));
-    method.stage({padded, stride}, depth, staged);
+    write({padded, stride}, depth, staged);
   }
   for (int k = 0; weight.scales && k < depth;) {
     const int tile = (start + k) / weight.tile_columns, row = weight.first_row + source.row;
@@ -142,6 +142,7 @@ class Round {
   Round(const Method& method, const Input& input, Products products, const Context& context, Products upcoming)
       : method_(method),
         input_(input),
+        context_(context),
         pool_(context.pool),
         depth_(input.x.width / input.parts),
         slice_depth_(slice_depth_of(method, depth_)),
@@ -169,6 +170,7 @@ class Round {
     }
     pool_.for_each(schedule_.tasks, [&](int index, int thread) {
       const Task task = schedule_[index];
+      for (int v = 0; v < tiles_.vectors; ++v) context_.count_work(index, task.sources[v].rows, task.tokens);
       if (tiles_.unit) tiles_.unit->acquire();
       compute(task, after(index, thread), workspaces_[thread]);
       if (tiles_.unit) tiles_.unit->release();
@@ -183,14 +185,21 @@ class Round {
     return total / products.count;
   }
 
-  // Short enough for the cache, and for every thread to get a few tasks.
+  // Short enough for the cache, and to keep every thread busy.
   int run_tokens(Products products) const {
     const int token_bytes = method_.prepare ? slices_ * method_.prepared_bytes : depth_ * sizeof(float);
     const int blocks = Schedule(products, tiles_.vectors, INT32_MAX / 2).tasks;
-    const int shared = divide_up(mean_rows(products), divide_up(4 * pool_.size(), blocks));
     const int run_bytes = tiles_.unit ? 2 * kRunBytes : kRunBytes;  // processors with AMX have 2 MiB of L2 cache
     const int cached = max(kLeastRunTokens, min(run_bytes / token_bytes, kMostRunTokens));
-    return blocks < 4 * pool_.size() ? min(cached, max(shared, kLeastRunTokens / 2)) : cached;
+    const int rows = max(1, mean_rows(products)), threads = pool_.size(), least_runs = divide_up(rows, cached);
+    if (blocks * least_runs >= 8 * threads) return cached;
+    // Each run stages the weights again, so a further one must shorten the round by a tenth.
+    int best = cached, shortest = INT32_MAX / 10;
+    for (int runs = least_runs; runs <= max(least_runs, rows / kFewTokens); ++runs) {
+      const int span = divide_up(blocks * runs, threads) * divide_up(rows, runs);
+      if (10 * span < 9 * shortest) shortest = span, best = runs == least_runs ? cached : divide_up(rows, runs);
+    }
+    return best;
   }
 
   // What the thread is likely to do next, or a task without a product.
@@ -227,7 +236,8 @@ class Round {
       const int depth = min(slice_depth_, depth_ - start);
       for (int v = 0; v < tiles_.vectors; ++v) {
         fetcher.step();
-        stage(method_, sources[v], start, depth, workspace.staged + v * kStagedVecs);
+        stage(method_, tiles_.unit ? tiles_.unit->stage : method_.stage, sources[v], start, depth,
+              workspace.staged + v * kStagedVecs);
       }
       for (int tile = 0, token = 0; tile < tiles; ++tile) {
         const int count = least + (tile < larger);
@@ -267,6 +277,7 @@ class Round {
 
   const Method& method_;
   const Input& input_;
+  const Context& context_;
   ThreadPool& pool_;
   const int depth_, slice_depth_, slices_;
   const Tiles& tiles_;
@@ -312,7 +323,7 @@ void decode_row(const Weight& weight, int row, int width, float* target) {
   Vec staged[kMostSliceDepth];
   for (int start = 0; start < width; start += kMostSliceDepth) {
     const int depth = min(kMostSliceDepth, width - start);
-    stage(method, {&repeated, 0, weight.scales ? 1 : kLanes}, start, depth, staged);
+    stage(method, method.stage, {&repeated, 0, weight.scales ? 1 : kLanes}, start, depth, staged);
     for (int k = 0; k < depth; ++k) target[start + k] = staged[k][0];
   }
 }

@@ -34,6 +34,7 @@ struct Lone {
 // their sums, whatever the count. A thread holds the unit for the length of a task.
 constexpr int kMostUnitTokens = 16;
 struct MatrixUnit {
+  Stage stage;  // in place of the method's
   void (*acquire)();
   void (*multiply)(const Vec* staged, const char* const* tokens, int count, int depth, Vec* sums, bool first);
   void (*release)();

@@ -140,12 +140,8 @@ class PanelProduct {
         matrices_(op.gate.data ? 2 : 1),
         block_columns_(kBlockRows / matrices_),
         panels_(context.x, context.x.data) {
-    // Each thread gets an equal share of the columns. Where that would be under a block, panels are shared out too.
-    const int threads = context.pool.size(), shares = min(threads, divide_up(context.out.width, block_columns_));
-    share_columns_ = round_up(divide_up(context.out.width, shares), kLanes);
-    share_blocks_ = divide_up(share_columns_, block_columns_);
-    runs_ = max(divide_up(panels_.count, kTaskPanels), min(panels_.count, divide_up(threads, shares)));
-    tasks_ = shares * runs_ * share_blocks_;
+    const int threads = context.pool.size();
+    share_out(threads);
     const size_t workspace_floats = threads * sizeof(Workspace) / sizeof(float);
     const size_t packed_floats = context.x.layout == Layout::panels ? 0 : panels_.floats();
     workspaces_ = reinterpret_cast<Workspace*>(context.scratch.reserve(workspace_floats + packed_floats));
@@ -167,6 +163,22 @@ class PanelProduct {
   }
 
  private:
+  // Each thread gets an equal share of the columns. With many threads those get narrow, and panels are shared out too.
+  void share_out(int threads) {
+    const int width = context_.out.width, least_runs = divide_up(panels_.count, kTaskPanels);
+    int64_t shortest = INT64_MAX;
+    for (int groups = 1; groups <= min(panels_.count, threads); ++groups) {
+      const int wanted = divide_up(width, threads / groups);
+      const int columns = round_up(wanted, wanted < block_columns_ ? kLanes / 4 : kLanes);
+      const int runs = round_up(least_runs, groups);
+      const int64_t span = int64_t(columns) * divide_up(panels_.count, groups);
+      if (runs > panels_.count || (groups > 1 && 10 * span >= 9 * shortest)) continue;
+      shortest = span, share_columns_ = columns, runs_ = runs;
+    }
+    share_blocks_ = divide_up(share_columns_, block_columns_);
+    tasks_ = divide_up(width, share_columns_) * runs_ * share_blocks_;
+  }
+
   Slice first_slice(int task) const {
     if (task >= tasks_) return {task, 0, 0, 0, 0, 0, 0, depth_};
     const int share = task / share_blocks_ / runs_, run = task / share_blocks_ % runs_;
@@ -202,6 +214,11 @@ class PanelProduct {
       return Stored{rows[ahead], slice.rows, slice.depth, slice.start * Decoder::kBytes};
     };
     Slice slice = first_slice(task), next = after(slice);
+    if (slice.panels) {
+      const int end =
+          slice.panel + slice.panels < panels_.count ? panels_[slice.panel + slice.panels].token : context_.x.rows;
+      context_.count_work(task, slice.rows, end - panels_[slice.panel].token);
+    }
     const Stored own = stored(slice);
     if (workspace.ready_task != task)
       Staging<Decoder>{own, stored(next), workspace.wide[workspace.current], 1}.finish();
@@ -277,7 +294,7 @@ class PanelProduct {
   const Context& context_;
   const int depth_, slice_depth_, matrices_, block_columns_;
   Panels panels_;
-  int share_columns_, share_blocks_, runs_, tasks_;
+  int share_columns_ = 0, share_blocks_ = 0, runs_ = 0, tasks_ = 0;
   Workspace* workspaces_;
 };
 

@@ -5,6 +5,8 @@
 #include <chrono>
 #include <cstring>
 #include <exception>
+#include <numeric>
+#include <vector>
 
 #include "runtime/context.h"
 
@@ -33,7 +35,19 @@ using Clock = std::chrono::steady_clock;
 
 double seconds_since(Clock::time_point start) { return std::chrono::duration<double>(Clock::now() - start).count(); }
 
-void run(Session& session, const Plan& plan, const Batch& batch, float* const* outputs, double* op_seconds) {
+// The share of a round for which the threads work, if each takes the next task when it is free. 0 without tasks.
+double busy_share(const std::vector<int64_t>& task_work, int threads) {
+  std::vector<int64_t> loads(threads);
+  for (const int64_t work : task_work) {
+    if (work) *std::min_element(loads.begin(), loads.end()) += work;
+  }
+  const double longest = *std::max_element(loads.begin(), loads.end());
+  return longest ? std::accumulate(loads.begin(), loads.end(), 0.0) / (longest * threads) : 0;
+}
+
+void run(Session& session, const Plan& plan, const Batch& batch, float* const* outputs, double* op_seconds,
+         double* op_busy) {
+  std::vector<int64_t> task_work;
   const auto room = [&](RowKind kind) { return (batch.rows(kind) + kMostLanes - 1) / kMostLanes * kMostLanes; };
   const auto floats = [&](RowKind kind) { return plan.floats_per_row[kind] * room(kind); };
   float* const memory = session.arena.reserve(floats(token_rows) + floats(selected_rows));
@@ -44,11 +58,14 @@ void run(Session& session, const Plan& plan, const Batch& batch, float* const* o
   for (int i = 0, ran; i < plan.op_count; i += ran) {
     const Op& op = plan.ops[i];
     const auto start = op_seconds ? Clock::now() : Clock::time_point{};
-    ran = session.kernels.run(op, {session.extension, op.arithmetic, plan, batch, arena, session.pool, session.scratch,
-                                   session.outer_scratch, arena[op.out], arena[op.x], arena[op.y], arena[op.z]});
+    if (op_busy) task_work.assign(Context::kCountedTasks, 0);
+    ran = session.kernels.run(
+        op, {session.extension, op.arithmetic, plan, batch, arena, session.pool, session.scratch, session.outer_scratch,
+             arena[op.out], arena[op.x], arena[op.y], arena[op.z], op_busy ? task_work.data() : nullptr});
+    if (op_busy) op_busy[i] = busy_share(task_work, session.pool.size());
     if (op_seconds) op_seconds[i] += seconds_since(start);
   }
-  for (int i = 0; i < plan.output_count; ++i) {
+  for (int i = 0; outputs && i < plan.output_count; ++i) {
     const Matrix matrix = arena[plan.outputs[i]];
     for (ptrdiff_t row = 0; row < matrix.rows; ++row) {
       std::memcpy(outputs[i] + row * matrix.width, matrix.row(row), matrix.width * sizeof(float));
@@ -77,7 +94,14 @@ void adjudge_close(Session* session) { delete session; }
 
 int32_t adjudge_run(Session* session, const Plan* plan, const Batch* batch, float* const* outputs,
                     double* op_seconds) try {
-  run(*session, *plan, *batch, outputs, op_seconds);
+  run(*session, *plan, *batch, outputs, op_seconds, nullptr);
+  return 0;
+} catch (const std::bad_alloc&) {
+  return 1;
+}
+
+int32_t adjudge_count_busy(Session* session, const Plan* plan, const Batch* batch, double* op_busy) try {
+  run(*session, *plan, *batch, nullptr, nullptr, op_busy);
   return 0;
 } catch (const std::bad_alloc&) {
   return 1;

@@ -52,6 +52,14 @@ struct Context {
   ThreadPool& pool;
   Buffer &scratch, &outer_scratch;  // an op's own, until it returns. The second outlasts the products that it calls
   Matrix out, x, y, z;
+  int64_t* task_work = nullptr;  // [kCountedTasks], for `adjudge_count_busy`
+
+  static constexpr int kCountedTasks = 1 << 16;
+
+  // Notes that a GEMM's task multiplies so many rows of weights by so many tokens.
+  [[gnu::always_inline]] void count_work(int task, int rows, int tokens) const {
+    if (task_work && task < kCountedTasks) task_work[task] += int64_t(rows) * tokens;
+  }
 };
 
 struct Kernels {

@@ -128,15 +128,16 @@ void tilestored(int tile, void* rows, ptrdiff_t stride) {
   }
 }
 
-void tdpbsud(int sums, int a, int b) {
-  static const bool faulty = is_faulty("tdpbsud");
+void tdpbssd(int sums, int a, int b) {
+  static const bool faulty = is_faulty("tdpbssd");
   const Operands tile(sums, a, b);
   for (int row = 0; row < tile.c.rows; ++row) {
     for (int k = 0; k < tile.b.rows; ++k) {
       const Words word = tile.word_of_a(row, k);
       for (int i = faulty; i < 4; ++i) {
         const Words value = Words(Ints(word << (24 - 8 * i)) >> 24);
-        for (int h = 0; h < kHalves; ++h) tile.c.data[row][h] += value * (tile.b.data[k][h] >> 8 * i & 0xff);
+        for (int h = 0; h < kHalves; ++h)
+          tile.c.data[row][h] += value * Words(Ints(tile.b.data[k][h] << (24 - 8 * i)) >> 24);
       }
     }
   }

@@ -18,7 +18,7 @@ void tilerelease();
 void tilezero(int tile);
 void tileloadd(int tile, const void* rows, ptrdiff_t stride);
 void tilestored(int tile, void* rows, ptrdiff_t stride);
-void tdpbsud(int sums, int a, int b);
+void tdpbssd(int sums, int a, int b);
 void tdpbf16ps(int sums, int a, int b);
 
 }  // namespace adjudge::model

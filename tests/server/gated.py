@@ -45,7 +45,7 @@ def main():
 
     from adjudge import cli
     from adjudge.backends.cpu.executor import CpuExecutor
-    from adjudge.backends.cpu.machine import chosen_isa
+    from adjudge.backends.cpu.self_check import chosen_isa
     from adjudge.plan.ops import RowKind
 
     run, poison = CpuExecutor.run, Tokenizer.from_file(f"{sys.argv[2]}/tokenizer/tokenizer.json").token_to_id(POISON)

@@ -78,10 +78,10 @@ INLINE void store_tile(void* rows, ptrdiff_t stride) {
               "r"(stride) : "memory");
 }
 
-// Signed activations times unsigned weights.
+// Both are signed.
 template <int kSums, int kTokens, int kWeights>
 INLINE void multiply_byte_tiles() {
-  INSTRUCTION(tdpbsud(kSums, kTokens, kWeights), "tdpbsud %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(kSums), "i"(kTokens),
+  INSTRUCTION(tdpbssd(kSums, kTokens, kWeights), "tdpbssd %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(kSums), "i"(kTokens),
               "i"(kWeights));
 }
 

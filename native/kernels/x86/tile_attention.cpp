@@ -9,22 +9,37 @@
 namespace adjudge::ISA {
 namespace {
 
-// Keys go in groups of one step of depth, counted from the sequence's start. The softmax moves in spans of groups,
-// whose scores and shares (24 KiB) stay in the L1 cache.
-constexpr int kGroupKeys = kTileDepth, kSpanGroups = 4, kSpanKeys = kSpanGroups * kGroupKeys;
+// Keys go in groups of one step of depth, counted from the sequence's start. The softmax moves in spans of groups.
+// Two spans' scores and shares (36 KiB) stay in the L1 cache.
+constexpr int kGroupKeys = kTileDepth, kSpanGroups = 3, kGroupScores = kGroupKeys * kPanelRows;
 constexpr ptrdiff_t kScoreStride = kPanelRows * sizeof(float);
+// Shares are relative to a score that may lag the largest by so many powers of two, so that it seldom moves.
+constexpr float kSlack = 8;
 
-// 2^x for x <= 0, within 1e-4 of it, which is far below bf16's rounding. Below 2^-64 it is 0.
+// 2^x within 1e-4 of it, which is far below bf16's rounding. It stops at 2^-64, short of the slow subnormals.
 INLINE Vec rough_exp2(Vec x) {
-  constexpr float kRounder = 0x1.8p23f + 127;
-  const Vec shifted = x + kRounder, fraction = x - (shifted - kRounder);
-  const Vec y = polynomial(fraction, 0.0551716685f, 0.242611125f, 0.693260968f, 0.999928057f);
-  return x < -64.0f ? Vec{} : y * Vec(Bits(shifted) << 23);
+  x = at_least(x, splat(-64));
+#ifdef EMULATE_AVX512
+  Vec whole, power;
+  for (int lane = 0; lane < kLanes; ++lane) power[lane] = __builtin_exp2f(whole[lane] = __builtin_floorf(x[lane]));
+  const Vec fraction = x - whole;
+#else
+  const Vec fraction = _mm512_maskz_reduce_ps(0xffff, x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+#endif
+  const Vec y = polynomial(fraction, 0.0780245227f, 0.226067155f, 0.695833540f, 0.999925219f);
+#ifdef EMULATE_AVX512
+  return y * power;
+#else
+  return _mm512_maskz_scalef_ps(0xffff, y, x);
+#endif
 }
 
-// sums [32 rows][kPanelRows] = the sum over steps of two tiles of `left` times two of `right`. Strides count tiles.
-INLINE void multiply(const TileData* left, ptrdiff_t left_stride, const TileData* right, int steps, float* sums) {
-  for_constants<4>([]<int kSums>() { zero_tile<kSums>(); });
+// sums [32 rows][kPanelRows] = or += two tiles of `left` times two of `right`, over some steps. The stride counts
+// tiles.
+INLINE void multiply(const TileData* left, ptrdiff_t left_stride, const TileData* right, int steps, float* sums,
+                     bool add) {
+  const auto place = [&](int tile) { return sums + tile / 2 * kTileRows * kPanelRows + tile % 2 * kLanes; };
+  for_constants<4>([&]<int kSums>() { add ? load_tile<kSums>(place(kSums), kScoreStride) : zero_tile<kSums>(); });
   for (int step = 0; step < steps; ++step, left += left_stride, right += 2) {
     stream_tile<4>(left, sizeof(Bits));
     load_tile<6>(right, sizeof(Bits));
@@ -35,16 +50,21 @@ INLINE void multiply(const TileData* left, ptrdiff_t left_stride, const TileData
     multiply_bf16_tiles<2, 5, 6>();
     multiply_bf16_tiles<3, 5, 7>();
   }
-  for_constants<4>([&]<int kSums>() {
-    store_tile<kSums>(sums + kSums / 2 * kTileRows * kPanelRows + kSums % 2 * kLanes, kScoreStride);
-  });
+  for_constants<4>([&]<int kSums>() { store_tile<kSums>(place(kSums), kScoreStride); });
 }
+
+// Some groups of keys, against one panel of queries.
+struct Span {
+  int start, groups;
+  alignas(kCacheLine) float scores[kSpanGroups * kGroupScores];
+  TileData shares[kSpanGroups][2];
+};
 
 class Head {
  public:
   static size_t floats(const Op& op, int tokens) {
     const size_t width = AttentionTask::padded_size(op);
-    return (kPanelRows + kPanelRows / 2 + 2 * kPanelRows + round_up(tokens, kGroupKeys)) * width;
+    return (kPanelRows + kPanelRows / 2 + kPanelRows + round_up(tokens, kGroupKeys)) * width;
   }
 
   static void run(const AttentionTask& task, float* memory) {
@@ -64,8 +84,7 @@ class Head {
         width_(steps_ * kTileDepth),
         features_(reinterpret_cast<Vec*>(memory)),
         mixed_(memory + kPanelRows * width_),
-        added_(mixed_ + kPanelRows * width_),
-        queries_(reinterpret_cast<TileData*>(added_ + kPanelRows * width_)),
+        queries_(reinterpret_cast<TileData*>(mixed_ + kPanelRows * width_)),
         groups_(queries_ + 2 * steps_) {
     const KeyRange range(task, task.first_row, task.end_row);
     first_group_ = group_of(range.first);
@@ -113,33 +132,47 @@ class Head {
     UNROLL for (int i = 0; i < kLanes; ++i) tile.rows[i] = Bits(block[i]);
   }
 
+  // While the vector units soften one span, the tiles score the next and mix the values of the last.
   void attend(int row, int rows) const {
     const QueryMask mask(task_, row, rows);
     read(task_.context.x, row, rows);
     pack(queries_, kLog2E / __builtin_sqrtf(size_));  // scores are powers of two
-    alignas(kCacheLine) float scores[kSpanKeys * kPanelRows];
-    TileData shares[kSpanGroups][2];
-    Vec largest[2] = {splat(-0x1p127f), splat(-0x1p127f)}, total[2] = {}, decay[2];
     const int first = group_of(mask.keys.first), end = group_of(mask.keys.end - 1) + 1;
-    for (int start = first, groups; start < end; start += groups) {
-      groups = divide_up(end - start, divide_up(end - start, kSpanGroups));
-      for (int g = 0; g < groups; ++g)
-        multiply(keys(start + g), 2, queries_, steps_, scores + g * kGroupKeys * kPanelRows);
-      const int count = min(groups * kGroupKeys, task_.end_token - first_key(start));
-      if (QueryMask::is_needed(task_.op)) mask.apply(first_key(start), count, scores);
-      for (int i = count * kPanelRows; i < groups * kGroupKeys * kPanelRows; i += kLanes)
-        store(scores + i, splat(-kInfinity));
-      soften(scores, groups, shares, largest, total, decay);
-
-      float* const target = start == first ? mixed_ : added_;
-      for (int step = 0; step < steps_; ++step) {
-        multiply(values(start) + 2 * step, 4 * steps_, shares[0], groups, target + step * kTileDepth * kPanelRows);
+    const auto score = [&](Span& span, int start, int g) {
+      multiply(keys(start + g), 2, queries_, steps_, span.scores + g * kGroupScores, false);
+    };
+    const auto mix = [&](const Span& span, int step) {
+      multiply(values(span.start) + 2 * step, 4 * steps_, span.shares[0], span.groups, mixed_ + step * kGroupScores,
+               span.start != first);
+    };
+    Span spans[2];
+    Vec base[2] = {splat(-0x1p127f), splat(-0x1p127f)}, total[2] = {};  // finite, so that a hidden span gives no NaN
+    for (int g = 0; g < min(kSpanGroups, end - first); ++g) score(spans[0], first, g);
+    int turn = 0;
+    for (int start = first; start < end; start += kSpanGroups, turn ^= 1) {
+      Span &span = spans[turn], &other = spans[turn ^ 1];
+      span.start = start;
+      span.groups = min(kSpanGroups, end - start);
+      hide_unseen(span, mask);
+      Vec decay[2];
+      int mixed_steps = start == first ? steps_ : 0;
+      for (int v = 0; v < 2; ++v) {
+        decay[v] = raise_base(span, v, base[v]);
+        total[v] *= decay[v];
+        for (int g = 0; g < span.groups; ++g) {
+          if (v == 0 && start + kSpanGroups + g < end) score(other, start + kSpanGroups, g);
+          if (v == 1 && mixed_steps < steps_) mix(other, mixed_steps++);
+          total[v] += soften(span.scores + g * kGroupScores + v * kLanes, base[v], span.shares[g][v]);
+        }
       }
-      for (int i = 0; start != first && i < width_ * kPanelRows; i += kPanelRows) {
-        UNROLL for (int v = 0, at = i; v < 2; ++v, at += kLanes)
-            store(mixed_ + at, fma(load(mixed_ + at), decay[v], load(added_ + at)));
+      while (mixed_steps < steps_) mix(other, mixed_steps++);
+      for (int v = 0; v < 2 && start != first; ++v) {
+        if (sum(decay[v] - 1.0f) == 0) continue;
+        for (float* at = mixed_ + v * kLanes; at < mixed_ + width_ * kPanelRows; at += kPanelRows)
+          store(at, load(at) * decay[v]);
       }
     }
+    for (int step = 0; step < steps_; ++step) mix(spans[turn ^ 1], step);
     for (int v = 0; v * kLanes < rows; ++v) {
       const Vec inverse = 1.0f / total[v];
       for (int k = 0; k < size_; ++k) features_[k] = load(mixed_ + k * kPanelRows + v * kLanes) * inverse;
@@ -147,36 +180,43 @@ class Head {
     }
   }
 
-  // Turns a span's scores into shares, relative to the largest score so far.
-  // The total is that of the rounded shares, so that the weights of the values still sum to one.
-  static void soften(const float* scores, int groups, TileData (*shares)[2], Vec* largest, Vec* total, Vec* decay) {
-    for (int v = 0; v < 2; ++v) {
-      const float* half = scores + v * kLanes;
-      Vec tops[4] = {largest[v], largest[v], largest[v], largest[v]};
-      for (int j = 0; j < groups * kGroupKeys; j += 4) {
-        UNROLL for (int i = 0; i < 4; ++i) tops[i] = at_least(load(half + (j + i) * kPanelRows), tops[i]);
-      }
-      const Vec top = at_least(at_least(tops[0], tops[1]), at_least(tops[2], tops[3]));
-      Vec sums[2] = {};
-      for (int g = 0; g < groups; ++g, half += kGroupKeys * kPanelRows) {
-        _Pragma("GCC unroll 4") for (int j = 0; j < kTileRows; ++j) {
-          const Bits low = Bits(rough_exp2(load(half + 2 * j * kPanelRows) - top)) + 0x8000;
-          const Bits high = Bits(rough_exp2(load(half + (2 * j + 1) * kPanelRows) - top)) + 0x8000;
-          shares[g][v].rows[j] = low >> 16 | (high & 0xffff0000);
-          sums[0] += Vec(low & 0xffff0000);
-          sums[1] += Vec(high & 0xffff0000);
-        }
-      }
-      decay[v] = exp2_negative(largest[v] - top);
-      largest[v] = top;
-      total[v] = fma(total[v], decay[v], sums[0] + sums[1]);
+  INLINE void hide_unseen(Span& span, const QueryMask& mask) const {
+    const int count = min(span.groups * kGroupKeys, task_.end_token - first_key(span.start));
+    if (QueryMask::is_needed(task_.op)) mask.apply(first_key(span.start), count, span.scores);
+    for (int i = count * kPanelRows; i < span.groups * kGroupScores; i += kLanes)
+      store(span.scores + i, splat(-kInfinity));
+  }
+
+  // Moves the base of one vector of queries where the span has a score far above it. Returns the factor for the past.
+  INLINE static Vec raise_base(const Span& span, int v, Vec& base) {
+    Vec tops[4] = {base, base, base, base};
+    for (int j = 0; j < span.groups * kGroupKeys; j += 4) {
+      UNROLL for (int i = 0; i < 4; ++i) tops[i] =
+          at_least(load(span.scores + (j + i) * kPanelRows + v * kLanes), tops[i]);
     }
+    const Vec top = at_least(at_least(tops[0], tops[1]), at_least(tops[2], tops[3])), before = base;
+    base = top > before + kSlack ? top : before;
+    return exp2_negative(before - base);
+  }
+
+  // Turns a group's scores into shares, and returns their sum. They are cut to bf16 and not rounded: the sum is that
+  // of what is left, so the bias cancels.
+  INLINE static Vec soften(const float* scores, Vec base, TileData& shares) {
+    Vec sums[2] = {};
+    _Pragma("GCC unroll 4") for (int j = 0; j < kTileRows; ++j) {
+      const Bits low = Bits(rough_exp2(load(scores + 2 * j * kPanelRows) - base)) & 0xffff0000;
+      const Bits high = Bits(rough_exp2(load(scores + (2 * j + 1) * kPanelRows) - base)) & 0xffff0000;
+      shares.rows[j] = low >> 16 | high;
+      sums[0] += Vec(low);
+      sums[1] += Vec(high);
+    }
+    return sums[0] + sums[1];
   }
 
   const AttentionTask& task_;
   const int size_, steps_, width_;
   Vec* const features_;                      // tokens in the lanes, on their way in or out
-  float *const mixed_, *const added_;        // [width][kPanelRows]: the weighted sum of values so far, and one span's
+  float* const mixed_;                       // [width][kPanelRows]: the weighted sum of values so far
   TileData *const queries_, *const groups_;  // the queries are [steps][2 tiles of queries]
   int first_group_;
 };

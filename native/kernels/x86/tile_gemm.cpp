@@ -39,6 +39,7 @@ class TileGemm {
  public:
   TileGemm(const Input& input, Products products, const Context& context)
       : input_(input),
+        context_(context),
         pool_(context.pool),
         depth_(input.x.width / input.parts),
         steps_(divide_up(depth_, kTileDepth)),
@@ -115,6 +116,7 @@ class TileGemm {
     workspace.ready_task = index + 1;
 
     const int steps = min(schedule_.slice_steps, steps_ - first_step_), tiles = task.end_tile - task.first_tile;
+    context_.count_work(index, kPanelRowCount, tiles * kLanes);
     const int pace = divide_up(kPanelRowCount, divide_up(tiles, 2) * kTermCount);
     Stager<Weights> stager(next, ahead, workspace.staged[workspace.current], pace);
     Epilogue epilogue(*task.product, task.panel, task.first_tile, task.end_tile);
@@ -179,6 +181,7 @@ class TileGemm {
   }
 
   const Input& input_;
+  const Context& context_;
   ThreadPool& pool_;
   const int depth_, steps_;
   TileSchedule schedule_;

@@ -5,7 +5,8 @@ from collections import Counter
 from typing import Any
 
 from adjudge.backends.cpu.abi import supported_isas
-from adjudge.backends.cpu.machine import chosen_isa, default_threads, processor_name
+from adjudge.backends.cpu.machine import default_threads, processor_name
+from adjudge.backends.cpu.self_check import chosen_isa
 from adjudge.backends.cuda.driver import list_gpus
 from adjudge.backends.cuda.modes import modes_of
 from adjudge.backends.webgpu.adapters import list_adapters

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from itertools import islice, product
 from pathlib import Path
 from string import ascii_uppercase
@@ -59,7 +60,7 @@ class CausalFamily(Family):
         check_decoder_config(folder)
 
     def trace(self, context: int) -> Plan:
-        return self.decoder.plan(context, head=self.generates)
+        return replace(self.decoder.plan(context, head=self.generates), prefill_only=not self.generates)
 
     def gguf_metadata(self) -> dict[str, Any]:
         """Return what a GGUF of this model needs to decide as the model does."""

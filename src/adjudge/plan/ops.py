@@ -276,6 +276,7 @@ class Plan:
     ops: tuple[Op, ...]
     outputs: tuple[Value, ...]
     inputs: dict[str, int]  # per-token integer input -> the bound that its values stay below
+    prefill_only: bool = False  # a decoder that never takes a token at a step, and so can use GEMMs made for many
 
     def flops(self, tokens: int, selected: int) -> int:
         """The floating-point operations in the GEMMs of a batch. Attention is left out."""

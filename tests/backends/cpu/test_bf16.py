@@ -128,3 +128,16 @@ def test_an_encoder_in_int8_on_tiles_multiplies_its_dequantized_weights_in_bf16(
     x, weight = case.tensor(40, 96).data, case.matrix(37, 96, "Q8_0")
     expected = nearest_bf16(x) @ nearest_bf16(weight.to_float32()).T
     np.testing.assert_allclose(product(x, weight, 2, isa, "int8"), expected, rtol=1e-6, atol=2e-6)
+
+
+def test_attention_follows_scores_that_rise_far_above_the_first_keys(isa):
+    """Keys grow along the sequence, so the running softmax must scale down what it has, again and again."""
+    case, tokens = op_cases.Case("rising"), 400
+    rising = np.repeat(np.arange(tokens)[:, None] // 8 / 8, 32, axis=1)  # which bf16 holds
+    table = np.hstack([np.ones((tokens, 32)), rising, case.tensor(tokens, 32).data]).astype(np.float32)
+    query, key, value = case.trace.embed(Tensor("rising", "F32", table), "ids").split(3)
+    plan = case.trace.plan(case.trace.attention(query, key, value, 1, window=150))
+    batch = pack(plan, [TokenSequence([0], ids=range(tokens))])
+    np.testing.assert_allclose(
+        CpuExecutor(plan, 2, isa, "bf16").run(batch), ReferenceExecutor(plan).run(batch), atol=1e-2
+    )

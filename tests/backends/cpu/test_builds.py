@@ -74,9 +74,9 @@ with adjudge.load(tiny, device="cpu", precision="compensated", allow_truncation=
     [
         ("", "amx", 0),
         ("arch_prctl", "avx512bf16", 0),
-        ("tdpbsud", "avx512bf16", 1),
+        ("tdpbssd", "avx512bf16", 1),
         ("tdpbf16ps", "avx512bf16", 1),
-        ("tdpbsud vdpbf16ps", "avx512", 1),
+        ("tdpbssd vdpbf16ps", "avx512", 1),
     ],
 )
 def test_a_set_that_is_refused_or_computes_wrongly_gives_way_to_the_next(emulated, small, faults, expected, warnings):
@@ -98,7 +98,7 @@ def test_the_installed_build_has_the_matrix_instructions_and_whole_tile_shapes()
     path = str(files("adjudge.backends.cpu") / "adjudge_kernels.bin")
     code = subprocess.check_output(["objdump", "--disassemble", "--no-show-raw-insn", path], text=True)
     mnemonics = set(re.findall(r"\t(\w+)", code))
-    assert {"vcvtne2ps2bf16", "vdpbf16ps", "tdpbsud", "tdpbf16ps"} <= mnemonics
+    assert {"vcvtne2ps2bf16", "vdpbf16ps", "tdpbssd", "tdpbf16ps"} <= mnemonics
     assert {"tilezero", "tileloadd", "tileloaddt1", "tilestored", "tilerelease"} <= mnemonics
     shapes = set()
     for operand in re.findall(r"\tldtilecfg (.*)", code):

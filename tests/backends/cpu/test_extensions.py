@@ -1,12 +1,14 @@
 """How an instruction set and a precision are chosen, and that the choice of a set keeps the bits of `int8`."""
 
+from dataclasses import replace
+
 import pytest
 
 from adjudge.backends.cpu import precision as choice
 from adjudge.backends.cpu.abi import supported_isas
+from adjudge.backends.cpu.arithmetic import arithmetics
 from adjudge.backends.cpu.executor import CpuExecutor
-from adjudge.backends.cpu.machine import chosen_isa
-from adjudge.backends.cpu.self_check import _agrees
+from adjudge.backends.cpu.self_check import _agrees, chosen_isa
 from adjudge.checkpoint.weights.formats import QUANTIZED_FORMATS
 from adjudge.errors import DeviceError
 from tests.support import decoder_cases
@@ -53,6 +55,14 @@ def plan_of(format, decoder=False):
 )
 def test_the_precision_that_runs(format, decoder, asked, isa, expected):
     assert choice.chosen_precision(plan_of(format, decoder), asked, isa) == expected
+
+
+def test_a_decoder_that_never_generates_takes_the_tiles():
+    plan = replace(plan_of("BF16", decoder=True), prefill_only=True)
+    assert choice.chosen_precision(plan, "auto", "amx") == "compensated"
+    for prefill_only, expected in (True, "bf16"), (False, "int8"):
+        plan = replace(plan_of("Q8_0", decoder=True), prefill_only=prefill_only)
+        assert expected in arithmetics(plan, "int8", "amx").values()
 
 
 @pytest.mark.parametrize(("format", "isa"), [("F16", "avx512"), ("F16", "i8mm"), ("Q8_0", "amx")])

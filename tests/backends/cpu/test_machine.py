@@ -3,7 +3,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from adjudge.backends.cpu.machine import chosen_isa, default_threads, usable_memory
+from adjudge.backends.cpu.machine import default_threads, usable_memory
+from adjudge.backends.cpu.self_check import chosen_isa
 from adjudge.errors import SettingError
 
 TWINS = {

@@ -113,6 +113,7 @@ def library() -> ctypes.CDLL:
         (kernels.adjudge_open, c_void_p, [c_int32, c_int32]),
         (kernels.adjudge_close, None, [c_void_p]),
         (kernels.adjudge_run, c_int32, [c_void_p, POINTER(Plan), POINTER(Batch), POINTER(c_void_p), c_void_p]),
+        (kernels.adjudge_count_busy, c_int32, [c_void_p, POINTER(Plan), POINTER(Batch), c_void_p]),
         (kernels.adjudge_pack, None, [c_void_p, POINTER(Weight), c_int32, c_int32, c_void_p]),
         (kernels.adjudge_read_speed, c_double, [c_void_p, c_void_p, c_int64]),
         (kernels.adjudge_peak_flops, c_double, [c_void_p, c_int32]),

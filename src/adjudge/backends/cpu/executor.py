@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 
 from adjudge.backends.cpu import abi
 from adjudge.backends.cpu.lowering import LoweredPlan
-from adjudge.backends.cpu.machine import chosen_isa, processor_name, usable_memory
-from adjudge.backends.cpu.memory import untouched
+from adjudge.backends.cpu.machine import processor_name, usable_memory, wanted_isa
+from adjudge.backends.cpu.memory import WeightPacker, untouched
+from adjudge.backends.cpu.numa import Cpus, running_on
 from adjudge.backends.executor import Executor
 from adjudge.checkpoint.weights.tensor import STORAGE
 from adjudge.errors import DeviceError
@@ -22,13 +23,16 @@ from adjudge.plan.ops import GROUPS, POSITIONS, Plan, RowKind, multiplied_weight
 class CpuExecutor(Executor):
     backend = "cpu"
 
-    def __init__(self, plan: Plan, threads: int, isa: str | None = None, precision: str = "fp32") -> None:
+    def __init__(
+        self, plan: Plan, threads: int, isa: str | None = None, precision: str = "fp32", node: Cpus | None = None
+    ) -> None:
         """In `int8`, quantized weights meet activations that are rounded to bytes, and pages hold F16.
 
         `bf16` and `compensated` change the products of plain weights, and need one of `abi.BF16_ISAS`.
+        `node` has the processors that its threads keep to.
         """
         super().__init__(plan, abi.OP_CODES, abi.FORMATS)
-        isa = isa or chosen_isa()
+        isa = isa or wanted_isa()
         assert precision in ("fp32", "int8") or isa in abi.BF16_ISAS
         self.threads, self.precision = threads, precision
         self._page_format = "F16" if precision == "int8" else "F32"
@@ -36,33 +40,39 @@ class CpuExecutor(Executor):
         # Two threads are at full speed from about 500 tokens. More threads need more to share out.
         self.batch_tokens = min(4096, max(1024, 128 * threads))
         self._kernels = abi.library()
-        self._session = self._kernels.adjudge_open(abi.supported_isas().index(isa), threads)
+        self._node = node
+        with running_on(node):
+            self._session = self._kernels.adjudge_open(abi.supported_isas().index(isa), threads)
         if not self._session:
             raise DeviceError(f"the system would not start {threads} threads; lower --threads")
         self._release = weakref.finalize(self, self._kernels.adjudge_close, self._session)
         self._release.atexit = False  # a batch may still be running then
-        self._lowered = LoweredPlan(plan, precision, isa, self._session)
+        with running_on(node):
+            self._lowered = LoweredPlan(plan, precision, isa, WeightPacker(self._session, node))
 
     def run(self, batch: Batch, op_seconds: NDArray[np.float64] | None = None) -> Outputs:
         """`op_seconds`, with an entry for each op of the plan, collects a profile."""
         assert self._release.alive and (batch.block_tables is None or self._lowered.native.cache.pages)
         outputs = tuple(np.empty((batch.rows(value.rows), value.width), np.float32) for value in self.plan.outputs)
-        inputs = {name: values.ctypes.data for name, values in batch.inputs.items()}
-        native = abi.Batch(
-            (c_void_p * len(inputs))(*inputs.values()),
-            inputs[POSITIONS],
-            inputs.get(GROUPS),
-            _address(batch.selected),
-            tuple(_address(batch.offsets[kind]) for kind in RowKind),
-            _address(batch.block_tables),
-            _address(batch.slots),
-            batch.sequences,
-            0 if batch.block_tables is None else batch.block_tables.shape[1],
-        )
         targets = (c_void_p * len(outputs))(*map(_address, outputs))
-        if self._kernels.adjudge_run(self._session, self._lowered.native, native, targets, _address(op_seconds)):
+        arguments = self._session, self._lowered.native, _native_batch(batch), targets, _address(op_seconds)
+        if self._node is None:
+            failed = self._kernels.adjudge_run(*arguments)
+        else:
+            with running_on(self._node):  # the calling thread works too
+                failed = self._kernels.adjudge_run(*arguments)
+        if failed:
             raise MemoryError
         return outputs
+
+    def busy_shares(self, batch: Batch) -> NDArray[np.float64]:
+        """Returns, for each op, the share of a GEMM for which the threads have work. It is counted, and 0 elsewhere."""
+        shares = np.zeros(len(self.plan.ops))
+        if self._kernels.adjudge_count_busy(
+            self._session, self._lowered.native, _native_batch(batch), _address(shares)
+        ):
+            raise MemoryError
+        return shares
 
     @property
     def page_bytes(self) -> int:
@@ -106,3 +116,18 @@ class CpuExecutor(Executor):
 
 def _address(array: NDArray[Any] | None) -> int | None:
     return None if array is None else array.ctypes.data
+
+
+def _native_batch(batch: Batch) -> abi.Batch:
+    inputs = {name: values.ctypes.data for name, values in batch.inputs.items()}
+    return abi.Batch(
+        (c_void_p * len(inputs))(*inputs.values()),
+        inputs[POSITIONS],
+        inputs.get(GROUPS),
+        _address(batch.selected),
+        tuple(_address(batch.offsets[kind]) for kind in RowKind),
+        _address(batch.block_tables),
+        _address(batch.slots),
+        batch.sequences,
+        0 if batch.block_tables is None else batch.block_tables.shape[1],
+    )

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from adjudge.backends.cpu import abi
-from adjudge.backends.cpu.arithmetic import arithmetics, is_encoder_on_tiles
+from adjudge.backends.cpu.arithmetic import arithmetics, packs_weights
 from adjudge.backends.cpu.layouts import Layouts
-from adjudge.backends.cpu.memory import packed_weight
+from adjudge.backends.cpu.memory import WeightPacker
 from adjudge.checkpoint.weights.formats import PLAIN_FORMATS
 from adjudge.checkpoint.weights.tensor import Tensor
 from adjudge.plan import ops
@@ -37,16 +37,15 @@ def _runs(op: ops.GatherColumns) -> NDArray[np.int32]:
 class LoweredPlan:
     """`native` points into the plan's weights and into arrays held here, and is valid while this object lives."""
 
-    def __init__(self, plan: Plan, precision: str, isa: str, session: int) -> None:
-        """`session` lends its threads to packing weights."""
+    def __init__(self, plan: Plan, precision: str, isa: str, packer: WeightPacker) -> None:
         self._plan = plan
         self._arithmetics = arithmetics(plan, precision, isa)
         self._layouts = Layouts(plan, self._arithmetics, isa)
         self._arena = lay_out(plan, self._layouts.stride)
         self._held: list[NDArray[Any]] = []
         self._page_values = self._slot_floats = 0  # given out so far
-        self._session = session
-        self._packs = is_encoder_on_tiles(plan, isa)
+        self._packer = packer
+        self._packs = packs_weights(plan, isa)
         native_ops = (abi.Op * len(plan.ops))(*map(self._op, plan.ops))
         for step, native in enumerate(native_ops):
             following = plan.ops[step : step + abi.MOST_SIBLINGS]
@@ -135,7 +134,7 @@ class LoweredPlan:
     def _packed_weight(self, tensor: Tensor | None) -> abi.Weight:
         if tensor is None:
             return abi.Weight()
-        tiles = packed_weight(tensor, self._weight(tensor), self._session)
+        tiles = self._packer.pack(tensor, self._weight(tensor))
         return abi.Weight(self._hold(tiles), tiles.strides[0], format=abi.PACKED_FORMAT)
 
     def _hold(self, array: NDArray[Any]) -> int:

@@ -13,15 +13,13 @@ from adjudge.backends.cpu.abi import supported_isas
 from adjudge.errors import SettingError, quote
 
 
-def chosen_isa() -> str:
-    """The fastest set up to ADJUDGE_ISA that passes its self-check."""
-    from adjudge.backends.cpu.self_check import first_sound  # which runs executors, as they call this
-
+def wanted_isa() -> str:
+    """Returns the instruction set that ADJUDGE_ISA names, or else the fastest."""
     supported = supported_isas()
     isa = os.environ.get("ADJUDGE_ISA", "").lower() or supported[-1]
     if isa not in supported:
         raise SettingError(f"ADJUDGE_ISA is {quote(isa)}, and this machine runs only {', '.join(supported)}")
-    return first_sound(isa)
+    return isa
 
 
 def processor_name() -> str:

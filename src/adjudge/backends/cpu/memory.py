@@ -1,18 +1,20 @@
 """Memory that Python holds for the kernels: a decoder's cache, and an encoder's weights in AMX's tiles."""
 
+from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
 from adjudge.backends.cpu import abi
+from adjudge.backends.cpu.numa import Cpus
 from adjudge.checkpoint.weights.tensor import Tensor
 
 _LINE_BYTES = 64
 _TILE_ROWS, _TILE_DEPTH = 16, 32
 
-# Replicas run one plan, and so share its tensors and these copies of them.
-_packed: WeakKeyDictionary[Tensor, NDArray[np.uint8]] = WeakKeyDictionary()
+# Replicas run one plan, and so have the same tensors. Those on one NUMA node share these copies of them.
+_packed: WeakKeyDictionary[Tensor, dict[Cpus | None, NDArray[np.uint8]]] = WeakKeyDictionary()
 
 
 def untouched(count: int, size: int) -> NDArray[np.uint8]:
@@ -22,11 +24,19 @@ def untouched(count: int, size: int) -> NDArray[np.uint8]:
     return memory[start : start + count * size].reshape(count, size)
 
 
-def packed_weight(tensor: Tensor, stored: abi.Weight, session: int) -> NDArray[np.uint8]:
-    """Returns the matrix rounded to bf16 and laid out in tiles, as [rows, bytes] with whole tiles of both."""
-    if tensor not in _packed:
-        rows, depth = tensor.shape
-        tiles = untouched(-(-rows // _TILE_ROWS) * _TILE_ROWS, -(-depth // _TILE_DEPTH) * _LINE_BYTES)
-        abi.library().adjudge_pack(session, stored, rows, depth, tiles.ctypes.data)
-        _packed[tensor] = tiles
-    return _packed[tensor]
+@dataclass(frozen=True)
+class WeightPacker:
+    """Rounds matrices to bf16 and lays them out in tiles, on a session's threads."""
+
+    session: int
+    node: Cpus | None
+
+    def pack(self, tensor: Tensor, stored: abi.Weight) -> NDArray[np.uint8]:
+        """Returns [rows, bytes], with whole tiles of both."""
+        copies = _packed.setdefault(tensor, {})
+        if self.node not in copies:
+            rows, depth = tensor.shape
+            tiles = untouched(-(-rows // _TILE_ROWS) * _TILE_ROWS, -(-depth // _TILE_DEPTH) * _LINE_BYTES)
+            abi.library().adjudge_pack(self.session, stored, rows, depth, tiles.ctypes.data)
+            copies[self.node] = tiles
+        return copies[self.node]

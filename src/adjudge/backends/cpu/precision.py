@@ -1,9 +1,9 @@
 """Which arithmetic the kernels use for the precision that was asked for."""
 
 from adjudge.backends.cpu.abi import BF16_ISAS
+from adjudge.backends.cpu.arithmetic import repays_tiles
 from adjudge.checkpoint.weights.formats import PLAIN_FORMATS
 from adjudge.errors import DeviceError
-from adjudge.plan.cache import is_decoder
 from adjudge.plan.ops import Plan, multiplied_weights
 
 
@@ -15,8 +15,7 @@ def chosen_precision(plan: Plan, asked: str, isa: str) -> str:
         return "int8"
     if not quantized and asked in ("bf16", "compensated") and isa in BF16_ISAS:
         return asked
-    # Only AMX repays several products for one, and not at a token a step, where memory sets the pace.
-    if asked == "auto" and isa == "amx" and weights and not is_decoder(plan):
+    if asked == "auto" and weights and repays_tiles(plan, isa):
         largest = max(weights, key=lambda weight: weight.size)
         return "compensated" if largest.format in PLAIN_FORMATS else "fp32"
     if asked in ("auto", "fp32", "compensated"):  # which promises float32's answers, as float32 itself gives

@@ -1,4 +1,4 @@
-"""Instruction sets that have seen little or no real hardware are compared with the portable kernels before use."""
+"""The newer instruction sets are compared with the portable kernels before their first use."""
 
 import logging
 from contextlib import closing
@@ -9,6 +9,7 @@ import numpy as np
 
 from adjudge.backends.cpu.abi import BF16_ISAS, supported_isas
 from adjudge.backends.cpu.executor import CpuExecutor
+from adjudge.backends.cpu.machine import wanted_isa
 from adjudge.checkpoint.weights.formats import FORMATS
 from adjudge.checkpoint.weights.tensor import Floats, Tensor
 from adjudge.plan.cache import CacheSize, Chunk, pack_chunks, pages_for
@@ -20,6 +21,11 @@ _UNPROVEN = (*BF16_ISAS, "neon", "dotprod", "i8mm")
 # As a share of an output's largest magnitude. In `int8`, two sets may round an activation to neighbouring bytes.
 _TOLERANCES = {"fp32": 1e-5, "int8": 2e-3, "bf16": 2e-2, "compensated": 1e-5}
 _TOKENS, _DEPTH, _WIDTH = 35, 256, 32  # whole tiles and a part of one, and the largest block
+
+
+def chosen_isa() -> str:
+    """Returns the fastest set up to ADJUDGE_ISA that passes its self-check."""
+    return first_sound(wanted_isa())
 
 
 @cache

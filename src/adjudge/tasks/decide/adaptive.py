@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import msgspec
 
-from adjudge.backends.cpu.machine import chosen_isa
+from adjudge.backends.cpu.self_check import chosen_isa
 from adjudge.checkpoint.weights.quantized import cache_path, stamp
 from adjudge.decisions.questions import Question
 from adjudge.decisions.request import Request
