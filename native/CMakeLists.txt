@@ -72,12 +72,12 @@ elseif(targets_aarch64)
   # GCC's first scheduling pass moves a tile's loads so far ahead that its sums are spilled.
   add_kernels(neon $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
   target_compile_definitions(neon PRIVATE WITHOUT_DOTS=portable)
-  set_source_files_properties(kernels/integer_method.cpp PROPERTIES COMPILE_OPTIONS
+  set_source_files_properties(kernels/integer_microkernels.cpp PROPERTIES COMPILE_OPTIONS
                               $<$<STREQUAL:$<TARGET_PROPERTY:NAME>,neon>:-march=armv8.2-a+dotprod>)
   check_cxx_compiler_flag(-march=armv8.2-a+i8mm compiles_i8mm)
   if(compiles_i8mm)
-    target_sources(neon PRIVATE kernels/arm/i8mm_method.cpp)
-    set_source_files_properties(kernels/arm/i8mm_method.cpp PROPERTIES COMPILE_OPTIONS -march=armv8.2-a+i8mm)
+    target_sources(neon PRIVATE kernels/arm/i8mm_microkernels.cpp)
+    set_source_files_properties(kernels/arm/i8mm_microkernels.cpp PROPERTIES COMPILE_OPTIONS -march=armv8.2-a+i8mm)
     add_compile_definitions(HAS_I8MM)
   endif()
 endif()

@@ -105,11 +105,11 @@ struct Plan {
 };
 
 struct Batch {
-  const int32_t* const* inputs;       // [inputs][tokens]
-  const int32_t *positions, *groups;  // [tokens]; groups may be null if no op is grouped
-  const int32_t* selected;            // [selected rows]: the token of each
-  const int32_t* offsets[row_kinds];  // [sequences + 1]
-  const int32_t *pages, *slots;       // a decoder's: [sequences][pages_per_sequence] and [sequences]
+  const int32_t* const* inputs;         // [inputs][tokens]
+  const int32_t *positions, *groups;    // [tokens]; groups may be null if no op is grouped
+  const int32_t* selected;              // [selected rows]: the token of each
+  const int32_t* offsets[row_kinds];    // [sequences + 1]
+  const int32_t *block_tables, *slots;  // a decoder's: [sequences][pages_per_sequence] and [sequences]
   int32_t sequences, pages_per_sequence;
 
   int32_t rows(RowKind kind) const { return offsets[kind][sequences]; }

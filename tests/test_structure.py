@@ -57,7 +57,6 @@ def test_the_engine_has_at_most_twelve_files():
 
 
 def test_no_two_classes_have_one_name():
-    """`abi.py` is exempt, since it mirrors the C structs and is always used through its module's name."""
-    modules = [ast.parse(path.read_text("utf-8")) for path in PACKAGE.rglob("*.py") if path.name != "abi.py"]
+    modules = [ast.parse(path.read_text("utf-8")) for path in PACKAGE.rglob("*.py")]
     names = Counter(node.name for module in modules for node in module.body if isinstance(node, ast.ClassDef))
     assert [name for name, count in names.items() if count > 1] == []

@@ -33,21 +33,21 @@ struct Queries {
   Vec largest[2], total[2];  // of the scores so far, and of their exponentials relative to the largest
 };
 
-class Head {
+class FloatHead {
  public:
   static size_t floats(const Op& op, int tokens) {
     return (2 * kBlockPanels + 1) * panel_floats(op) + 2 * size_t(tokens) * AttentionTask::padded_size(op);
   }
 
   static void run(const AttentionTask& task, float* memory) {
-    const Head head(task, memory);
+    const FloatHead head(task, memory);
     for (int row = task.first_row; row < task.end_row; row += kBlockQueries) {
       head.attend(row, min(row + kBlockQueries, task.end_row));
     }
   }
 
  private:
-  Head(const AttentionTask& task, float* memory)
+  FloatHead(const AttentionTask& task, float* memory)
       : task_(task),
         size_(task.op.head_size),
         stride_(AttentionTask::padded_size(task.op)),
@@ -156,7 +156,7 @@ AttentionKernel kernel_for([[maybe_unused]] const Op& op) {
   if constexpr (kHasTiles) {
     if (op.arithmetic == Arithmetic::bf16) return kTileAttention;
   }
-  return {Head::floats, Head::run};
+  return {FloatHead::floats, FloatHead::run};
 }
 
 // Each token's cosines and sines, in the layout of vectors.

@@ -30,7 +30,7 @@ struct Pages {
   INLINE int head_values() const { return kPageTokens * (size + value_size); }
 
   INLINE char* at(int sequence, int position, int head) const {
-    const int page = batch.pages[ptrdiff_t(sequence) * batch.pages_per_sequence + position / kPageTokens];
+    const int page = batch.block_tables[ptrdiff_t(sequence) * batch.pages_per_sequence + position / kPageTokens];
     return cache.pages + (page * cache.page_values + offset + ptrdiff_t(head) * head_values()) * value_bytes;
   }
 
@@ -82,20 +82,20 @@ struct Upcoming {
 };
 
 // scores [kQueries][kSpanKeys], from vector `first` on = queries [kQueries][stride] times the keys of the pages.
-template <class Decoder, int kQueries>
+template <class Element, int kQueries>
 [[gnu::noinline]] void score_tile(const float* queries, int stride, int size, const char* const* pages, int first,
                                   float* scores, Upcoming& upcoming) {
   Upcoming fetch = upcoming;
   const char* keys[kTileVectors];
   UNROLL for (int v = 0; v < kTileVectors; ++v) {
-    keys[v] = pages[(first + v) * kLanes / kPageTokens] + (first + v) * kLanes % kPageTokens * Decoder::kBytes;
+    keys[v] = pages[(first + v) * kLanes / kPageTokens] + (first + v) * kLanes % kPageTokens * Element::kBytes;
   }
   Vec sums[kQueries][kTileVectors] = {};
   _Pragma("GCC unroll 2") for (ptrdiff_t k = 0; k < size; ++k) {
-    if (kQueries < kTileQueries && (Decoder::kBytes == 4 || k % 2)) fetch.step();
+    if (kQueries < kTileQueries && (Element::kBytes == 4 || k % 2)) fetch.step();
     Vec lanes[kTileVectors];
     UNROLL for (int v = 0; v < kTileVectors; ++v) lanes[v] =
-        Decoder::decode(keys[v] + k * kPageTokens * Decoder::kBytes, 0, kLanes);
+        Element::read(keys[v] + k * kPageTokens * Element::kBytes, 0, kLanes);
     UNROLL for (int q = 0; q < kQueries; ++q) {
       const Vec factor = splat(queries[q * stride + k]);
       UNROLL for (int v = 0; v < kTileVectors; ++v) accumulate(sums[q][v], factor, lanes[v]);
@@ -117,19 +117,19 @@ struct Mixing {
 };
 
 // mixed = mixed * decay + shares times values, for some vectors of columns. Only a single vector may lack lanes.
-template <class Decoder, int kQueries, int kVectors>
+template <class Element, int kQueries, int kVectors>
 [[gnu::noinline]] void mix_tile(const Mixing& work, int column, Upcoming& upcoming) {
   Upcoming fetch = upcoming;
   const int count = kVectors > 1 ? kLanes : work.value_size - column;
-  const ptrdiff_t value_bytes = work.value_size * Decoder::kBytes;
+  const ptrdiff_t value_bytes = work.value_size * Element::kBytes;
   Vec sums[kQueries][kVectors] = {};
   for (int first = 0; first < work.keys; first += kPageTokens) {
-    const char* value = work.pages[first / kPageTokens] + (work.first_value + column) * Decoder::kBytes;
+    const char* value = work.pages[first / kPageTokens] + (work.first_value + column) * Element::kBytes;
     const float *share = work.shares + first, *const end = work.shares + min(work.keys, first + kPageTokens);
     for (; share < end; ++share, value += value_bytes) {
       if (kQueries < kTileQueries) fetch.step();
       Vec lanes[kVectors];
-      UNROLL for (int v = 0; v < kVectors; ++v) lanes[v] = Decoder::decode(value, v * kLanes, count);
+      UNROLL for (int v = 0; v < kVectors; ++v) lanes[v] = Element::read(value, v * kLanes, count);
       UNROLL for (int q = 0; q < kQueries; ++q) {
         const Vec factor = splat(share[q * kSpanKeys]);
         UNROLL for (int v = 0; v < kVectors; ++v) accumulate(sums[q][v], factor, lanes[v]);
@@ -146,7 +146,7 @@ template <class Decoder, int kQueries, int kVectors>
 }
 
 // Up to kTaskQueries queries of one sequence that share a key head, in the order of their positions.
-class Task {
+class PagedHead {
  public:
   static int stride(int size) { return (divide_up(size, kLineFloats) | 1) * kLineFloats; }
 
@@ -155,8 +155,8 @@ class Task {
            kSpanPages * pages.head_values();
   }
 
-  Task(const Op& op, const Context& context, const Pages& pages, int sequence, int head, int first, int count,
-       float* memory)
+  PagedHead(const Op& op, const Context& context, const Pages& pages, int sequence, int head, int first, int count,
+            float* memory)
       : op_(op),
         context_(context),
         pages_(pages),
@@ -219,7 +219,7 @@ class Task {
     std::memset(mixed_, 0, size_t(count_) * mixed_stride_ * sizeof(float));
   }
 
-  template <class Decoder>
+  template <class Element>
   void absorb(int start, const char* const* span) {
     // The queries that see any of the span. Positions rise, so they are a run.
     int first = 0, end = count_;
@@ -229,7 +229,7 @@ class Task {
     for (int q = first; q < end; q += kTileQueries) {
       with_count<kTileQueries>(min(kTileQueries, end - q), [&](auto count) {
         for (int v = 0; v * kLanes < keys_seen(q, count); v += kTileVectors) {
-          score_tile<Decoder, count>(queries_ + q * query_stride_, query_stride_, pages_.size, span, v,
+          score_tile<Element, count>(queries_ + q * query_stride_, query_stride_, pages_.size, span, v,
                                      scores_ + q * kSpanKeys, upcoming_);
         }
       });
@@ -242,9 +242,9 @@ class Task {
                           mixed_ + q * mixed_stride_, mixed_stride_};
         int column = 0;
         for (; column + kTileVectors * kLanes <= pages_.value_size; column += kTileVectors * kLanes) {
-          mix_tile<Decoder, count, kTileVectors>(work, column, upcoming_);
+          mix_tile<Element, count, kTileVectors>(work, column, upcoming_);
         }
-        for (; column < pages_.value_size; column += kLanes) mix_tile<Decoder, count, 1>(work, column, upcoming_);
+        for (; column < pages_.value_size; column += kLanes) mix_tile<Element, count, 1>(work, column, upcoming_);
       });
     }
   }
@@ -314,7 +314,7 @@ void cached_attention(const Op& op, const Context& context) {
   const int32_t* const offsets = context.batch.offsets[op.x.kind];
   const int sequences = context.batch.sequences, threads = context.pool.size(),
             sharing = context.x.width / context.y.width;
-  const size_t thread_floats = Task::floats(pages);
+  const size_t thread_floats = PagedHead::floats(pages);
   float* const memory = context.scratch.reserve(threads * thread_floats + sequences + 1);
   // Few queries are spread over the threads, even if several then read the same keys.
   const int block_queries =
@@ -329,8 +329,8 @@ void cached_attention(const Op& op, const Context& context) {
     int sequence = 0;
     while (blocks_before[sequence + 1] <= block) ++sequence;
     const int first = (block - blocks_before[sequence]) * block_queries;
-    Task(op, context, pages, sequence, task / blocks, first, min(block_queries, queries(sequence) - first),
-         memory + thread * thread_floats)
+    PagedHead(op, context, pages, sequence, task / blocks, first, min(block_queries, queries(sequence) - first),
+              memory + thread * thread_floats)
         .run();
   });
 }

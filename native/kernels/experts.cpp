@@ -1,7 +1,7 @@
 // Mixtures of experts: choosing them, and running each chosen one once, on all its rows.
 #include "kernels/functions.h"
+#include "kernels/gemm.h"
 #include "kernels/ops.h"
-#include "kernels/products.h"
 
 namespace adjudge::ISA {
 namespace {
@@ -75,14 +75,14 @@ void experts(const Op& op, const Context& context) {
   const int chosen = routes.width / 2, visits = out.rows * chosen;  // a visit is one row at one of its experts
   const auto stride = [](int width) { return ptrdiff_t(divide_up(width, kLineFloats) | 1) * kLineFloats; };
   const size_t floats = visits * (stride(op.head_size) + stride(out.width)),
-               product_floats = op.count * sizeof(Product) / sizeof(float);
-  float* const memory = context.outer_scratch.reserve(floats + product_floats + 2 * size_t(visits) + op.count + 1);
+               gemm_floats = op.count * sizeof(Gemm) / sizeof(float);
+  float* const memory = context.outer_scratch.reserve(floats + gemm_floats + 2 * size_t(visits) + op.count + 1);
   const Matrix inner{memory, stride(op.head_size), visits, op.head_size};
   const Matrix results{inner.row(visits), stride(out.width), visits, out.width};
-  auto* const products = reinterpret_cast<Product*>(memory + floats);
+  auto* const group = reinterpret_cast<Gemm*>(memory + floats);
 
   // A counting sort of the visits by expert. `places` says where each went, and `rows` whose each place is.
-  auto *const rows = reinterpret_cast<int32_t*>(products + op.count), *const places = rows + visits,
+  auto *const rows = reinterpret_cast<int32_t*>(group + op.count), *const places = rows + visits,
               *const starts = places + visits;
   const auto expert_of = [&](int visit) { return int(routes.row(visit / chosen)[visit % chosen]); };
   std::memset(starts, 0, (op.count + 1) * sizeof *starts);
@@ -95,21 +95,21 @@ void experts(const Op& op, const Context& context) {
     for (int expert = 0; expert < op.count; ++expert) {
       const int first = starts[expert], visitors = starts[expert + 1] - first;
       if (!visitors) continue;
-      Product& product = products[count++] = {};
-      product.out = {output.row(first), output.stride, visitors, output.width};
-      describe(product, op.experts + 3 * expert, first);
+      Gemm& gemm = group[count++] = {};
+      gemm.out = {output.row(first), output.stride, visitors, output.width};
+      describe(gemm, op.experts + 3 * expert, first);
     }
-    lane_products({input}, {products, count}, context);
+    lane_gemm({input}, {group, count}, context);
   };
-  run(context.x, inner, [&](Product& product, const Weight* weights, int first) {
-    product.weight = weights[0];
-    product.gate = weights[1];
-    product.function = Function::silu;
-    product.input_rows = rows + first;
+  run(context.x, inner, [&](Gemm& gemm, const Weight* weights, int first) {
+    gemm.weight = weights[0];
+    gemm.gate = weights[1];
+    gemm.function = Function::silu;
+    gemm.input_rows = rows + first;
   });
-  run(inner, results, [&](Product& product, const Weight* weights, int first) {
-    product.weight = weights[2];
-    product.first_input_row = first;
+  run(inner, results, [&](Gemm& gemm, const Weight* weights, int first) {
+    gemm.weight = weights[2];
+    gemm.first_input_row = first;
   });
 
   context.pool.for_each(out.rows, [&](int row, int) {

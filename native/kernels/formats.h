@@ -6,29 +6,29 @@
 
 namespace adjudge::ISA {
 
-// `decode` reads the values from `index` on, at most `lanes` of them.
+// `read` widens the values from `index` on, at most `lanes` of them.
 struct F32 {
   static constexpr int kBytes = 4;
-  INLINE static Vec decode(const char* row, int index, int lanes) { return load(row + kBytes * index, lanes); }
+  INLINE static Vec read(const char* row, int index, int lanes) { return load(row + kBytes * index, lanes); }
 };
 
 struct F16 {
   static constexpr int kBytes = 2;
-  INLINE static Vec decode(const char* row, int index, int lanes) {
+  INLINE static Vec read(const char* row, int index, int lanes) {
     return from_f16(load<Shorts>(row + kBytes * index, lanes));
   }
 };
 
 struct BF16 {
   static constexpr int kBytes = 2;
-  INLINE static Vec decode(const char* row, int index, int lanes) {
+  INLINE static Vec read(const char* row, int index, int lanes) {
     return from_bf16(load<Shorts>(row + kBytes * index, lanes));
   }
 };
 
-// Calls `body` with a plain format's decoder.
+// Calls `body` with a plain format's element type.
 template <class Body>
-INLINE void with_decoder(Format format, const Body& body) {
+INLINE void with_element(Format format, const Body& body) {
   if (format == Format::f32) return body(F32{});
   if (format == Format::f16) return body(F16{});
   body(BF16{});
@@ -46,11 +46,11 @@ INLINE int even_slice_depth(int depth) { return round_up(divide_up(depth, divide
 INLINE const char* row_of(const Weight& weight, ptrdiff_t row) { return weight.data + row * weight.row_bytes; }
 
 // Writes a stored row's values [first, end) to the same places of `target`, as floats.
-template <class Decoder>
+template <class Element>
 INLINE void widen(const char* row, int first, int end, float* target) {
   int i = first;
-  _Pragma("GCC unroll 4") for (; i + kLanes <= end; i += kLanes) store(target + i, Decoder::decode(row, i, kLanes));
-  if (i < end) store(target + i, Decoder::decode(row, i, end - i), end - i);
+  _Pragma("GCC unroll 4") for (; i + kLanes <= end; i += kLanes) store(target + i, Element::read(row, i, kLanes));
+  if (i < end) store(target + i, Element::read(row, i, end - i), end - i);
 }
 
 }  // namespace adjudge::ISA

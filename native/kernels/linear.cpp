@@ -1,12 +1,12 @@
-// The linear ops, as products of one kind or the other.
+// The linear ops, as GEMMs of one kind or another.
 #include "kernels/formats.h"
+#include "kernels/gemm.h"
 #include "kernels/ops.h"
-#include "kernels/products.h"
 
 namespace adjudge::ISA {
 namespace {
 
-Products siblings_of(const Op* op, const Arena& arena, Product* room) {
+GemmGroup siblings_of(const Op* op, const Arena& arena, Gemm* room) {
   for (int i = 0; i < op->siblings; ++i) {
     const Op& each = op[i];
     room[i] = {
@@ -26,30 +26,29 @@ void linear(const Op& op, const Context& context) {
     for (const Op* each = &op; each < next; ++each) {
       Context own = context;
       own.out = arena[each->out];
-      panel_product(*each, own);
+      panel_gemm(*each, own);
     }
     return;
   }
   while (next < end && next->code != OpCode::linear && next->code != OpCode::experts) ++next;
-  Product own[kMostSiblings], upcoming[kMostSiblings];
+  Gemm own[kMostSiblings], upcoming[kMostSiblings];
   const bool foreseen = next < end && next->code == OpCode::linear;
-  lane_products({context.x}, siblings_of(&op, arena, own), context,
-                foreseen ? siblings_of(next, arena, upcoming) : Products{});
+  lane_gemm({context.x}, siblings_of(&op, arena, own), context,
+            foreseen ? siblings_of(next, arena, upcoming) : GemmGroup{});
 }
 
 void head_linear(const Op& op, const Context& context) {
-  auto* const products =
-      reinterpret_cast<Product*>(context.outer_scratch.reserve(op.count * sizeof(Product) / sizeof(float)));
+  auto* const group = reinterpret_cast<Gemm*>(context.outer_scratch.reserve(op.count * sizeof(Gemm) / sizeof(float)));
   const int width = context.out.width / op.count;
   for (int head = 0; head < op.count; ++head) {
-    Product& product = products[head] = {};
-    product.weight = op.weight;
-    product.weight.data = row_of(op.weight, head * width);
-    product.weight.first_row += head * width;
-    product.out = {context.out.data + head * width, context.out.stride, context.out.rows, width};
-    product.first_input_row = head * context.x.rows;
+    Gemm& gemm = group[head] = {};
+    gemm.weight = op.weight;
+    gemm.weight.data = row_of(op.weight, head * width);
+    gemm.weight.first_row += head * width;
+    gemm.out = {context.out.data + head * width, context.out.stride, context.out.rows, width};
+    gemm.first_input_row = head * context.x.rows;
   }
-  lane_products({context.x, op.count}, {products, op.count}, context);
+  lane_gemm({context.x, op.count}, {group, op.count}, context);
 }
 
 }  // namespace adjudge::ISA

@@ -1,7 +1,7 @@
 // What all integer products share, so that they give the same bits whichever instruction makes their dot products.
 #pragma once
 
-#include "kernels/method.h"
+#include "kernels/microkernels.h"
 
 namespace adjudge::ISA {
 

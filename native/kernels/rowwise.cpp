@@ -1,9 +1,9 @@
 // The ops that treat each row on its own.
 #include "kernels/formats.h"
 #include "kernels/functions.h"
+#include "kernels/gemm.h"
 #include "kernels/ops.h"
 #include "kernels/panel.h"
-#include "kernels/products.h"
 #include "kernels/rope.h"
 #include "kernels/x86/tile_ops.h"
 
@@ -41,10 +41,10 @@ void embed(const Op& op, const Context& context) {
     float* const out = context.out.row(row);
     const int index = context.batch.inputs[op.input][row];
     if (is_plain(op.weight.format)) {
-      with_decoder(op.weight.format,
-                   [&]<class Decoder>(Decoder) { widen<Decoder>(row_of(op.weight, index), 0, width, out); });
+      with_element(op.weight.format,
+                   [&]<class Element>(Element) { widen<Element>(row_of(op.weight, index), 0, width, out); });
     } else {
-      decode_row(op.weight, index, width, out);
+      dequantize_row(op.weight, index, width, out);
     }
     if (op.scalar != 1) for_vectors(width, [&](int i, int n) { store(out + i, load(out + i, n) * op.scalar, n); });
   });

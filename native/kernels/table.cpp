@@ -1,6 +1,6 @@
 // One instruction set's entry points.
+#include "kernels/gemm.h"
 #include "kernels/ops.h"
-#include "kernels/products.h"
 #include "kernels/vector.h"
 #include "kernels/x86/tile_ops.h"
 

@@ -53,7 +53,7 @@ class Image:
                 setattr(copy, name, self.array(value))
             elif name == "offsets":
                 copy.offsets = tuple(map(self.array, value))
-            elif isinstance(value, abi.Weight | abi.Cache):
+            elif isinstance(value, abi.NativeWeight | abi.NativeCache):
                 setattr(copy, name, self.moved(value))
             elif name == "inputs":
                 copy.inputs = cast(self.table(value[: self.input_count]), kind)

@@ -4,7 +4,7 @@
 // intrinsics also fail to say what memory they read, and lose the stores before them.
 #pragma once
 
-#include "kernels/method.h"
+#include "kernels/microkernels.h"
 
 #ifdef EMULATE_AVX512
 #include "testing/matrix_model.h"

@@ -54,13 +54,13 @@ INLINE void multiply(const TileData* left, ptrdiff_t left_stride, const TileData
 }
 
 // Some groups of keys, against one panel of queries.
-struct Span {
+struct KeySpan {
   int start, groups;
   alignas(kCacheLine) float scores[kSpanGroups * kGroupScores];
   TileData shares[kSpanGroups][2];
 };
 
-class Head {
+class TileHead {
  public:
   static size_t floats(const Op& op, int tokens) {
     const size_t width = AttentionTask::padded_size(op);
@@ -68,7 +68,7 @@ class Head {
   }
 
   static void run(const AttentionTask& task, float* memory) {
-    const Head head(task, memory);
+    const TileHead head(task, memory);
     acquire_tiles<sizeof(Bits)>();
     for (int row = task.first_row; row < task.end_row; row += kPanelRows) {
       head.attend(row, min(kPanelRows, task.end_row - row));
@@ -77,7 +77,7 @@ class Head {
   }
 
  private:
-  Head(const AttentionTask& task, float* memory)
+  TileHead(const AttentionTask& task, float* memory)
       : task_(task),
         size_(task.op.head_size),
         steps_(divide_up(size_, kTileDepth)),
@@ -138,19 +138,19 @@ class Head {
     read(task_.context.x, row, rows);
     pack(queries_, kLog2E / __builtin_sqrtf(size_));  // scores are powers of two
     const int first = group_of(mask.keys.first), end = group_of(mask.keys.end - 1) + 1;
-    const auto score = [&](Span& span, int start, int g) {
+    const auto score = [&](KeySpan& span, int start, int g) {
       multiply(keys(start + g), 2, queries_, steps_, span.scores + g * kGroupScores, false);
     };
-    const auto mix = [&](const Span& span, int step) {
+    const auto mix = [&](const KeySpan& span, int step) {
       multiply(values(span.start) + 2 * step, 4 * steps_, span.shares[0], span.groups, mixed_ + step * kGroupScores,
                span.start != first);
     };
-    Span spans[2];
+    KeySpan spans[2];
     Vec base[2] = {splat(-0x1p127f), splat(-0x1p127f)}, total[2] = {};  // finite, so that a hidden span gives no NaN
     for (int g = 0; g < min(kSpanGroups, end - first); ++g) score(spans[0], first, g);
     int turn = 0;
     for (int start = first; start < end; start += kSpanGroups, turn ^= 1) {
-      Span &span = spans[turn], &other = spans[turn ^ 1];
+      KeySpan &span = spans[turn], &other = spans[turn ^ 1];
       span.start = start;
       span.groups = min(kSpanGroups, end - start);
       hide_unseen(span, mask);
@@ -180,7 +180,7 @@ class Head {
     }
   }
 
-  INLINE void hide_unseen(Span& span, const QueryMask& mask) const {
+  INLINE void hide_unseen(KeySpan& span, const QueryMask& mask) const {
     const int count = min(span.groups * kGroupKeys, task_.end_token - first_key(span.start));
     if (QueryMask::is_needed(task_.op)) mask.apply(first_key(span.start), count, span.scores);
     for (int i = count * kPanelRows; i < span.groups * kGroupScores; i += kLanes)
@@ -188,7 +188,7 @@ class Head {
   }
 
   // Moves the base of one vector of queries where the span has a score far above it. Returns the factor for the past.
-  INLINE static Vec raise_base(const Span& span, int v, Vec& base) {
+  INLINE static Vec raise_base(const KeySpan& span, int v, Vec& base) {
     Vec tops[4] = {base, base, base, base};
     for (int j = 0; j < span.groups * kGroupKeys; j += 4) {
       UNROLL for (int i = 0; i < 4; ++i) tops[i] =
@@ -223,6 +223,6 @@ class Head {
 
 }  // namespace
 
-const AttentionKernel kTileAttention{Head::floats, Head::run};
+const AttentionKernel kTileAttention{TileHead::floats, TileHead::run};
 
 }  // namespace adjudge::ISA

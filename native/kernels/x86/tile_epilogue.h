@@ -2,8 +2,8 @@
 #pragma once
 
 #include "kernels/functions.h"
+#include "kernels/gemm.h"
 #include "kernels/panel.h"
-#include "kernels/products.h"
 #include "kernels/x86/token_tiles.h"
 
 namespace adjudge::ISA {
@@ -19,15 +19,15 @@ class Epilogue {
  public:
   static constexpr int kTilePieces = 4, kBlockPieces = 2 * kTilePieces;
 
-  Epilogue(const Product& product, int panel, int first_tile, int end_tile)
-      : product_(&product),
-        column_(panel * panel_columns(product)),
-        piece_columns_(panel_columns(product) / kTilePieces),
-        columns_(min(panel_columns(product), product.out.width - column_)),
+  Epilogue(const Gemm& gemm, int panel, int first_tile, int end_tile)
+      : gemm_(&gemm),
+        column_(panel * panel_columns(gemm)),
+        piece_columns_(panel_columns(gemm) / kTilePieces),
+        columns_(min(panel_columns(gemm), gemm.out.width - column_)),
         first_tile_(first_tile),
         end_tile_(end_tile) {}
 
-  static int panel_columns(const Product& product) { return product.gate.data ? kTileRows : 2 * kTileRows; }
+  static int panel_columns(const Gemm& gemm) { return gemm.gate.data ? kTileRows : 2 * kTileRows; }
 
   // Takes on the block whose first tile of tokens is `tile`. The block before must be finished.
   void start(TileSums* block, int tile) {
@@ -50,8 +50,8 @@ class Epilogue {
 
   // A piece is a few columns of one tile of tokens.
   [[gnu::noinline]] void run(unsigned piece) {
-    const Product& product = *product_;
-    const Matrix &out = product.out, &residual = product.residual;
+    const Gemm& gemm = *gemm_;
+    const Matrix &out = gemm.out, &residual = gemm.residual;
     const int tile = tile_ + piece / kTilePieces, token = tile * kLanes, first = piece % kTilePieces * piece_columns_;
     Vec* const sums = block_[piece / kTilePieces].rows;
     fetch_later(tile, first);
@@ -102,37 +102,37 @@ class Epilogue {
         for (int i = 0; i < piece_columns_; ++i) prefetch(rows + i % kGroup * matrix.stride + i / kGroup * kLanes);
       }
     };
-    fetch(product_->out);
-    fetch(product_->residual);
+    fetch(gemm_->out);
+    fetch(gemm_->residual);
   }
 
   INLINE void activated(const Vec* sums, int start, Vec (&values)[kGroup]) const {
-    const Product& product = *product_;
+    const Gemm& gemm = *gemm_;
     const auto read = [&](const Vec* source, const float* bias, Vec(&target)[kGroup]) __attribute__((always_inline)) {
       UNROLL for (int i = 0; i < kGroup; ++i) target[i] = source[start + i];
       if (!bias) return;
       UNROLL for (int i = 0; i < kGroup; ++i) target[i] += bias[column_ + min(start + i, columns_ - 1)];
     };
-    read(sums, product.bias, values);
-    if (product.function == Function::gelu) {
+    read(sums, gemm.bias, values);
+    if (gemm.function == Function::gelu) {
       UNROLL for (Vec& value : values) value = activate(Function::gelu, value);
-    } else if (product.function != Function::none) {
-      UNROLL for (Vec& value : values) value = activate(product.function, value);
+    } else if (gemm.function != Function::none) {
+      UNROLL for (Vec& value : values) value = activate(gemm.function, value);
     }
-    if (!product.gate.data) return;
+    if (!gemm.gate.data) return;
     Vec gates[kGroup];
-    read(sums + kTileRows, product.gate_bias, gates);
+    read(sums + kTileRows, gemm.gate_bias, gates);
     UNROLL for (int i = 0; i < kGroup; ++i) values[i] *= gates[i];
   }
 
   [[gnu::noinline]] void write_rows(const Vec* values, int token) const {
-    const Matrix &out = product_->out, &residual = product_->residual;
+    const Matrix &out = gemm_->out, &residual = gemm_->residual;
     const bool added = residual.data && residual.layout == Layout::rows;
     unpack_vector([&](int column) { return values[column]; }, out.rows - token, columns_, out.row(token) + column_,
                   out.stride, added ? residual.row(token) + column_ : nullptr, residual.stride);
   }
 
-  const Product* const product_;
+  const Gemm* const gemm_;
   const int column_, piece_columns_, columns_, first_tile_, end_tile_;
   TileSums* block_ = nullptr;
   int tile_ = 0, pieces_ = 0, done_ = 0;

@@ -18,7 +18,7 @@ constexpr Term kBf16Terms[] = {{0, 2}, {0, 1}, {0, 0}};
 constexpr Term kF16Terms[] = {{2, 2}, {0, 1}, {0, 0}, {1, 0}};  // token_tiles.h says why four are enough
 constexpr Term kF32Terms[] = {{2, 0}, {1, 0}, {1, 1}, {0, 1}, {0, 2}, {0, 0}};
 
-struct Block {
+struct TileBlock {
   const TileData* halves[kPanelHalves];
   const TileData* tokens;
   ptrdiff_t token_stride;
@@ -27,7 +27,7 @@ struct Block {
   TileSums* sums;
 };
 
-struct Workspace {
+struct TileWorkspace {
   TileData staged[2][kMostStagedTiles];
   TileSums sums[2][2];  // of the block that is being multiplied, and of the one that is being finished
   int current;          // which of `staged` the tiles read
@@ -37,19 +37,19 @@ struct Workspace {
 template <class Weights, const auto& kTerms>
 class TileGemm {
  public:
-  TileGemm(const Input& input, Products products, const Context& context)
+  TileGemm(const Input& input, GemmGroup group, const Context& context)
       : input_(input),
         context_(context),
         pool_(context.pool),
         depth_(input.x.width / input.parts),
         steps_(divide_up(depth_, kTileDepth)),
-        schedule_(products, {steps_, kTokenParts, kPacked ? 0 : Weights::kParts}, pool_.size()) {
+        schedule_(group, {steps_, kTokenParts, kPacked ? 0 : Weights::kParts}, pool_.size()) {
     const ptrdiff_t stride = steps_ * kTokenParts;
     const size_t token_tiles = parts_of(input.x.layout) ? 0 : schedule_.totals.first_tile * stride;
     const size_t sums = schedule_.slice_steps < steps_ ? schedule_.totals.first_sums : 0;
-    const size_t bytes = pool_.size() * sizeof(Workspace) + token_tiles * sizeof(TileData) + sums * sizeof(TileSums) +
-                         products.count * sizeof(Share);
-    workspaces_ = reinterpret_cast<Workspace*>(context.scratch.reserve(bytes / sizeof(float)));
+    const size_t bytes = pool_.size() * sizeof(TileWorkspace) + token_tiles * sizeof(TileData) +
+                         sums * sizeof(TileSums) + group.count * sizeof(Share);
+    workspaces_ = reinterpret_cast<TileWorkspace*>(context.scratch.reserve(bytes / sizeof(float)));
     auto* const tiles = reinterpret_cast<TileData*>(workspaces_ + pool_.size());
     tokens_ = token_tiles ? TokenTiles{tiles, stride, kTokenParts} : TokenTiles::of(input.x);
     slice_sums_ = reinterpret_cast<TileSums*>(tiles + token_tiles);
@@ -77,33 +77,33 @@ class TileGemm {
       return write_features([&](int k) { return features[k]; }, depth_, kTokenParts, tokens_.at(tile, 0));
     }
     const TileTask owner = schedule_.owner_of(tile);
-    const int first = (tile - owner.share->first_tile) * kLanes, count = min(kLanes, owner.product->out.rows - first);
+    const int first = (tile - owner.share->first_tile) * kLanes, count = min(kLanes, owner.gemm->out.rows - first);
     const float* rows[kLanes];
-    for (int i = 0; i < count; ++i) rows[i] = input_.row(owner.product->input_row(first + i));
+    for (int i = 0; i < count; ++i) rows[i] = input_.row(owner.gemm->input_row(first + i));
     pack_tokens(rows, count, depth_, kTokenParts, tokens_.at(tile, 0));
   }
 
   // It has no depth if there is no such task.
   StoredPanel stored_panel(const TileTask& task) const {
     StoredPanel panel;
-    panel.depth = task.product ? min(schedule_.slice_steps * kTileDepth, depth_ - first_step_ * kTileDepth) : 0;
+    panel.depth = task.gemm ? min(schedule_.slice_steps * kTileDepth, depth_ - first_step_ * kTileDepth) : 0;
     panel.rows[0] = panel.rows[kTileRows] = nullptr;
-    if (!task.product) return panel;
-    const Product& product = *task.product;
-    const int columns = Epilogue::panel_columns(product),
-              last = kPacked ? (product.out.width - 1) & -kTileRows : product.out.width - 1;
+    if (!task.gemm) return panel;
+    const Gemm& gemm = *task.gemm;
+    const int columns = Epilogue::panel_columns(gemm),
+              last = kPacked ? (gemm.out.width - 1) & -kTileRows : gemm.out.width - 1;
     for (int i = 0; i < kPanelRowCount; i += kPacked ? kTileRows : 1) {
       const int row = min(task.panel * columns + (i & (columns - 1)), last);
-      panel.rows[i] = row_of(i < columns ? product.weight : product.gate, row) + first_step_ * Weights::kStepBytes;
+      panel.rows[i] = row_of(i < columns ? gemm.weight : gemm.gate, row) + first_step_ * Weights::kStepBytes;
     }
     return panel;
   }
 
   // A thread's next task is nearly always the one with the next number.
-  void run_task(int index, Workspace& workspace) const {
+  void run_task(int index, TileWorkspace& workspace) const {
     const TileTask task = schedule_[index];
     const StoredPanel next = stored_panel(schedule_[index + 1]);
-    const ptrdiff_t ahead = Epilogue::panel_columns(*task.product) * task.product->weight.row_bytes;
+    const ptrdiff_t ahead = Epilogue::panel_columns(*task.gemm) * task.gemm->weight.row_bytes;
     TileData* const staged = workspace.staged[workspace.current];
     const TileData* halves[] = {staged, staged + Weights::kParts};
     if (kPacked || workspace.ready_task != index) {
@@ -119,17 +119,17 @@ class TileGemm {
     context_.count_work(index, kPanelRowCount, tiles * kLanes);
     const int pace = divide_up(kPanelRowCount, divide_up(tiles, 2) * kTermCount);
     Stager<Weights> stager(next, ahead, workspace.staged[workspace.current], pace);
-    Epilogue epilogue(*task.product, task.panel, task.first_tile, task.end_tile);
+    Epilogue epilogue(*task.gemm, task.panel, task.first_tile, task.end_tile);
     const bool last = first_step_ + steps == steps_;
     const ptrdiff_t first_sums = task.share->first_sums + ptrdiff_t(task.panel) * task.share->tiles;
     acquire_tiles<sizeof(Bits)>();
     for (int tile = task.first_tile; tile < task.end_tile; tile += 2) {
-      const Block block{{halves[0], halves[1]},
-                        tokens_.at(task.share->first_tile + tile, first_step_),
-                        tokens_.stride,
-                        steps,
-                        first_step_ ? slice_sums_ + first_sums + tile : nullptr,
-                        last ? workspace.sums[tile / 2 % 2] : slice_sums_ + first_sums + tile};
+      const TileBlock block{{halves[0], halves[1]},
+                            tokens_.at(task.share->first_tile + tile, first_step_),
+                            tokens_.stride,
+                            steps,
+                            first_step_ ? slice_sums_ + first_sums + tile : nullptr,
+                            last ? workspace.sums[tile / 2 % 2] : slice_sums_ + first_sums + tile};
       with_count<2>(min(2, task.end_tile - tile), [&](auto pair) { multiply<pair>(block, stager, epilogue); });
       epilogue.finish();
       if (last) epilogue.start(block.sums, tile);
@@ -142,7 +142,7 @@ class TileGemm {
   // Tiles 0 to 3 are the sums [half][tile of tokens], 4 and 5 the halves, and 6 and 7 the tokens.
   // Neither operand fits the L1 cache, and loading them past it is a fifth faster than through it.
   template <int kTiles>
-  [[gnu::noinline]] static void multiply(const Block& block, Stager<Weights>& shared_stager, Epilogue& epilogue) {
+  [[gnu::noinline]] static void multiply(const TileBlock& block, Stager<Weights>& shared_stager, Epilogue& epilogue) {
     const auto each_sum = [](const auto& body) __attribute__((always_inline)) {
       for_constants<2 * kTiles>([&]<int kIndex>() { body.template operator()<kIndex / kTiles, kIndex % kTiles>(); });
     };
@@ -186,7 +186,7 @@ class TileGemm {
   const int depth_, steps_;
   TileSchedule schedule_;
   int first_step_ = 0;  // of the slice that is being multiplied
-  Workspace* workspaces_;
+  TileWorkspace* workspaces_;
   TokenTiles tokens_;
   TileSums* slice_sums_;  // [products][panels][tiles of tokens]
 };
@@ -195,16 +195,16 @@ class TileGemm {
 template <class Body>
 void with_rounded(Format format, const Body& body) {
   if (format == Format::q8_0) return body.template operator()<DequantizedWeights>();
-  with_decoder(format, [&]<class Decoder>(Decoder) { body.template operator()<RoundedWeights<Decoder>>(); });
+  with_element(format, [&]<class Element>(Element) { body.template operator()<RoundedWeights<Element>>(); });
 }
 
 }  // namespace
 
-void tile_gemm(const Input& input, Products products, const Context& context) {
+void tile_gemm(const Input& input, GemmGroup group, const Context& context) {
   const auto run = [&]<class Weights, const auto& kTerms = kOneTerm>() {
-    TileGemm<Weights, kTerms>(input, products, context).run();
+    TileGemm<Weights, kTerms>(input, group, context).run();
   };
-  const Format format = products.items[0].weight.format;
+  const Format format = group.items[0].weight.format;
   if (format == Format::bf16_tiles) return run.operator()<PackedWeights>();
   if (context.arithmetic == Arithmetic::bf16) return with_rounded(format, run);
   if (format == Format::bf16) return run.operator()<RoundedWeights<BF16>, kBf16Terms>();

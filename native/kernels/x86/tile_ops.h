@@ -1,7 +1,7 @@
 // The kernels of AMX, and those that read or write its layouts. Other kernels hand over to them.
 #pragma once
 
-#include "kernels/products.h"
+#include "kernels/gemm.h"
 
 namespace adjudge::ISA {
 
@@ -11,8 +11,8 @@ constexpr bool kHasTiles = true;
 constexpr bool kHasTiles = false;  // so that nothing below is called, or defined
 #endif
 
-void tile_gemm(const Input& input, Products products, const Context& context);  // in `bf16` or `compensated`
-void tile_norm(const Op& op, const Context& context);                           // over whole rows
+void tile_gemm(const Input& input, GemmGroup group, const Context& context);  // in `bf16` or `compensated`
+void tile_norm(const Op& op, const Context& context);                         // over whole rows
 void pack_weights(const Weight& weight, int rows, int depth, ThreadPool& pool, char* target);
 double multiply_tiles(int rounds);
 

@@ -22,16 +22,16 @@ struct Share {
 };
 
 struct TileTask {
-  const Product* product;  // null past the last task
+  const Gemm* gemm;  // null past the last task
   const Share* share;
   int panel, first_tile, end_tile;
 };
 
 class TileSchedule {
  public:
-  TileSchedule(Products products, Operands operands, int threads)
-      : products_(products), operands_(operands), threads_(threads) {
-    for (int i = 0; i < products.count; ++i) panels_ += panels_of(products.items[i]);
+  TileSchedule(GemmGroup group, Operands operands, int threads)
+      : group_(group), operands_(operands), threads_(threads) {
+    for (int i = 0; i < group.count; ++i) panels_ += panels_of(group.items[i]);
     slice_steps = best_slice_steps();
     totals = share_out(nullptr);
   }
@@ -42,17 +42,17 @@ class TileSchedule {
   // Tasks go by product, then run, then panel, so that a thread keeps to the same tokens.
   TileTask operator[](int index) const {
     if (index >= totals.first_task) return {};
-    const int found = product_at(&Share::first_task, index);
+    const int found = gemm_at(&Share::first_task, index);
     const Share& share = shares_[found];
     const int run = (index - share.first_task) / share.panels, panel = (index - share.first_task) % share.panels;
     // Runs start at whole blocks of two tiles, unless there are more runs than those.
     const int unit = share.runs > divide_up(share.tiles, 2) ? 1 : 2, units = divide_up(share.tiles, unit);
     const auto start = [&](int64_t i) { return min(share.tiles, unit * int(i * units / share.runs)); };
-    return {products_.items + found, &share, panel, start(run), start(run + 1)};
+    return {group_.items + found, &share, panel, start(run), start(run + 1)};
   }
 
   // The task whose product and share a tile of packed tokens belongs to.
-  TileTask owner_of(int tile) const { return (*this)[shares_[product_at(&Share::first_tile, tile)].first_task]; }
+  TileTask owner_of(int tile) const { return (*this)[shares_[gemm_at(&Share::first_tile, tile)].first_task]; }
 
   int slice_steps;  // the depth of a round of tasks
   Share totals;     // where a further product would start
@@ -61,15 +61,13 @@ class TileSchedule {
   // Processors with AMX have 2 MiB of L2 cache. Tokens and staged weights leave a third to what passes through.
   static constexpr int kCachedTiles = 1400;
 
-  static int panels_of(const Product& product) {
-    return divide_up(product.out.width, Epilogue::panel_columns(product));
-  }
+  static int panels_of(const Gemm& gemm) { return divide_up(gemm.out.width, Epilogue::panel_columns(gemm)); }
 
   // Each run reads the weights again, and each slice of depth the sums so far, so shallow slices allow few runs.
   // A slice takes up its sums exactly where the last left them, so the cuts do not change a bit.
   int best_slice_steps() const {
     constexpr int kLeastSteps = 16, kSumLinesPerToken = 4;  // a panel's sums are written, and read back from afar
-    const int tiles = divide_up(products_.items[0].out.rows, kLanes), steps = operands_.steps;
+    const int tiles = divide_up(group_.items[0].out.rows, kLanes), steps = operands_.steps;
     const int fewest = divide_up(steps, kMostStagedTiles / (kPanelHalves * max(1, operands_.staged_parts)));
     int best = 0;
     int64_t least = INT64_MAX;
@@ -102,13 +100,12 @@ class TileSchedule {
 
   Share share_out(Share* shares) const {
     Share next{};
-    for (int i = 0; i < products_.count; ++i) {
-      const Product& product = products_.items[i];
-      const bool sibling =
-          i > 0 && !product.input_rows && product.first_input_row == products_.items[0].first_input_row;
+    for (int i = 0; i < group_.count; ++i) {
+      const Gemm& gemm = group_.items[i];
+      const bool sibling = i > 0 && !gemm.input_rows && gemm.first_input_row == group_.items[0].first_input_row;
       Share share = next;
-      share.panels = panels_of(product);
-      share.tiles = divide_up(product.out.rows, kLanes);
+      share.panels = panels_of(gemm);
+      share.tiles = divide_up(gemm.out.rows, kLanes);
       share.runs = runs_for(share.tiles);
       if (sibling) share.first_tile = 0;
       if (shares) shares[i] = share;
@@ -120,15 +117,15 @@ class TileSchedule {
   }
 
   // The last product whose `field` is at most `index`.
-  int product_at(int Share::* field, int index) const {
+  int gemm_at(int Share::* field, int index) const {
     int found = 0;
-    for (int count = products_.count; count > 1; count -= count / 2) {
+    for (int count = group_.count; count > 1; count -= count / 2) {
       if (shares_[found + count / 2].*field <= index) found += count / 2;
     }
     return found;
   }
 
-  const Products products_;
+  const GemmGroup group_;
   const Operands operands_;
   const int threads_;
   int panels_ = 0;

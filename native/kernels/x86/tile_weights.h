@@ -11,15 +11,15 @@ namespace adjudge::ISA {
 constexpr int kPanelHalves = 2, kPanelRowCount = kPanelHalves * kTileRows;
 
 // Each of these writes one step of one row to kParts consecutive tiles.
-template <class Decoder>
+template <class Element>
 struct RoundedWeights {
-  static constexpr int kParts = 1, kStepBytes = kTileDepth * Decoder::kBytes;
+  static constexpr int kParts = 1, kStepBytes = kTileDepth * Element::kBytes;
 
   INLINE static void stage(const char* source, Bits* target) {
-    if constexpr (std::is_same_v<Decoder, BF16>) {
+    if constexpr (std::is_same_v<Element, BF16>) {
       *target = load<Bits>(source);
     } else {
-      *target = to_bf16(Decoder::decode(source, 0, kLanes), Decoder::decode(source, kLanes, kLanes));
+      *target = to_bf16(Element::read(source, 0, kLanes), Element::read(source, kLanes, kLanes));
     }
   }
 };
@@ -29,23 +29,23 @@ struct DequantizedWeights {
   static constexpr int kParts = 1, kStepBytes = 2 + kTileDepth;
 
   INLINE static void stage(const char* source, Bits* target) {
-    const Vec scale = splat(F16::decode(source, 0, kLanes)[0]);
+    const Vec scale = splat(F16::read(source, 0, kLanes)[0]);
     *target = to_bf16(to_float(extend_bytes(source + 2)) * scale, to_float(extend_bytes(source + 2 + kLanes)) * scale);
   }
 };
 
 // An F32's parts sum to it. An F16's are those of token_tiles.h.
-template <class Decoder>
+template <class Element>
 struct SplitWeights {
-  static constexpr int kParts = kMostParts, kStepBytes = kTileDepth * Decoder::kBytes;
+  static constexpr int kParts = kMostParts, kStepBytes = kTileDepth * Element::kBytes;
 
   INLINE static void stage(const char* source, Bits* target) {
-    const Vec first = Decoder::decode(source, 0, kLanes), second = Decoder::decode(source, kLanes, kLanes);
+    const Vec first = Element::read(source, 0, kLanes), second = Element::read(source, kLanes, kLanes);
     const Vec first_high = rounded(first), second_high = rounded(second);
     const Vec first_rest = first - first_high, second_rest = second - second_high;
     target[0] = high_halves(first_high, second_high);
     target[kTileRows] = high_halves(first_rest, second_rest);
-    if constexpr (std::is_same_v<Decoder, F16>) {
+    if constexpr (std::is_same_v<Element, F16>) {
       const Vec gain = splat(kLastPartGain);
       target[2 * kTileRows] = to_bf16(fma(first_rest, gain, first_high), fma(second_rest, gain, second_high));
     } else {

@@ -44,11 +44,11 @@ MOST_SIBLINGS = 4
 BF16_ISAS = ("avx512bf16", "amx")  # the sets that have `bf16` and `compensated`
 
 
-class Value(Structure):
+class NativeValue(Structure):
     _fields_ = (("offset", c_int64), *((name, c_int32) for name in ("column", "width", "stride", "kind", "layout")))
 
 
-class Weight(Structure):
+class NativeWeight(Structure):
     _fields_ = (
         ("data", c_void_p),
         ("row_bytes", c_int64),
@@ -57,12 +57,12 @@ class Weight(Structure):
     )
 
 
-class Op(Structure):
+class NativeOp(Structure):
     _fields_ = (
         *((name, c_int32) for name in ("code", "function", "arithmetic")),
-        *((name, Value) for name in ("out", "x", "y", "z")),
-        *((name, Weight) for name in ("weight", "gate")),
-        ("experts", POINTER(Weight)),
+        *((name, NativeValue) for name in ("out", "x", "y", "z")),
+        *((name, NativeWeight) for name in ("weight", "gate")),
+        ("experts", POINTER(NativeWeight)),
         *((name, c_void_p) for name in ("scale", "bias", "gate_bias", "runs")),
         ("cache_offset", c_int64),
         ("scalar", c_float),
@@ -71,7 +71,7 @@ class Op(Structure):
     )
 
 
-class Cache(Structure):
+class NativeCache(Structure):
     _fields_ = (
         *((name, c_void_p) for name in ("pages", "slots")),
         *((name, c_int64) for name in ("page_values", "slot_floats")),
@@ -79,18 +79,18 @@ class Cache(Structure):
     )
 
 
-class Plan(Structure):
+class NativePlan(Structure):
     _fields_ = (
-        ("ops", POINTER(Op)),
-        ("outputs", POINTER(Value)),
+        ("ops", POINTER(NativeOp)),
+        ("outputs", POINTER(NativeValue)),
         ("op_count", c_int32),
         ("output_count", c_int32),
         ("floats_per_row", c_int64 * len(ops.RowKind)),
-        ("cache", Cache),
+        ("cache", NativeCache),
     )
 
 
-class Batch(Structure):
+class NativeBatch(Structure):
     _fields_ = (
         ("inputs", POINTER(c_void_p)),
         *((name, c_void_p) for name in ("positions", "groups", "selected")),
@@ -112,9 +112,13 @@ def library() -> ctypes.CDLL:
         (kernels.adjudge_isa_name, c_char_p, [c_int32]),
         (kernels.adjudge_open, c_void_p, [c_int32, c_int32]),
         (kernels.adjudge_close, None, [c_void_p]),
-        (kernels.adjudge_run, c_int32, [c_void_p, POINTER(Plan), POINTER(Batch), POINTER(c_void_p), c_void_p]),
-        (kernels.adjudge_count_busy, c_int32, [c_void_p, POINTER(Plan), POINTER(Batch), c_void_p]),
-        (kernels.adjudge_pack, None, [c_void_p, POINTER(Weight), c_int32, c_int32, c_void_p]),
+        (
+            kernels.adjudge_run,
+            c_int32,
+            [c_void_p, POINTER(NativePlan), POINTER(NativeBatch), POINTER(c_void_p), c_void_p],
+        ),
+        (kernels.adjudge_count_busy, c_int32, [c_void_p, POINTER(NativePlan), POINTER(NativeBatch), c_void_p]),
+        (kernels.adjudge_pack, None, [c_void_p, POINTER(NativeWeight), c_int32, c_int32, c_void_p]),
         (kernels.adjudge_read_speed, c_double, [c_void_p, c_void_p, c_int64]),
         (kernels.adjudge_peak_flops, c_double, [c_void_p, c_int32]),
     ]

@@ -80,7 +80,8 @@ class CpuExecutor(Executor):
 
     def free_memory(self) -> int | None:
         """Beside the weights that every token reads. Experts that do not fit are read from disk when chosen."""
-        if (usable := usable_memory()) is None:
+        usable = usable_memory()
+        if usable is None:
             return None
         return usable - sum(weight.data.nbytes for op in self.plan.ops for weight in multiplied_weights(op))
 
@@ -88,7 +89,7 @@ class CpuExecutor(Executor):
         self._pages = untouched(size.pages, self.page_bytes)
         self._slots = untouched(size.slots, 4 * slot_floats(self.plan))
         sizes = page_values(self.plan), slot_floats(self.plan)
-        self._lowered.native.cache = abi.Cache(
+        self._lowered.native.cache = abi.NativeCache(
             _address(self._pages), _address(self._slots), *sizes, abi.FORMATS.index(self._page_format)
         )
 
@@ -118,9 +119,9 @@ def _address(array: NDArray[Any] | None) -> int | None:
     return None if array is None else array.ctypes.data
 
 
-def _native_batch(batch: Batch) -> abi.Batch:
+def _native_batch(batch: Batch) -> abi.NativeBatch:
     inputs = {name: values.ctypes.data for name, values in batch.inputs.items()}
-    return abi.Batch(
+    return abi.NativeBatch(
         (c_void_p * len(inputs))(*inputs.values()),
         inputs[POSITIONS],
         inputs.get(GROUPS),

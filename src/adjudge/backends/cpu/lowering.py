@@ -46,22 +46,22 @@ class LoweredPlan:
         self._page_values = self._slot_floats = 0  # given out so far
         self._packer = packer
         self._packs = packs_weights(plan, isa)
-        native_ops = (abi.Op * len(plan.ops))(*map(self._op, plan.ops))
+        native_ops = (abi.NativeOp * len(plan.ops))(*map(self._op, plan.ops))
         for step, native in enumerate(native_ops):
             following = plan.ops[step : step + abi.MOST_SIBLINGS]
             native.siblings = 2 if following[0] in self._layouts.fused_ropes else _siblings(following)
-        self.native = abi.Plan(
+        self.native = abi.NativePlan(
             native_ops,
-            (abi.Value * len(plan.outputs))(*map(self._value, plan.outputs)),
+            (abi.NativeValue * len(plan.outputs))(*map(self._value, plan.outputs)),
             len(plan.ops),
             len(plan.outputs),
             tuple(self._arena.floats_per_row[kind] for kind in RowKind),
         )
 
-    def _op(self, op: ops.Op) -> abi.Op:
+    def _op(self, op: ops.Op) -> abi.NativeOp:
         operands = dict(zip("xyz", map(self._value, op.operands), strict=False))
         code, arithmetic = abi.OP_CODES.index(type(op)), abi.ARITHMETICS.index(self._arithmetics[op])
-        return abi.Op(code=code, arithmetic=arithmetic, out=self._value(op.out), **operands, **self._settings(op))
+        return abi.NativeOp(code=code, arithmetic=arithmetic, out=self._value(op.out), **operands, **self._settings(op))
 
     def _settings(self, op: ops.Op) -> dict[str, Any]:
         vector, weight = self._vector, self._weight
@@ -79,7 +79,8 @@ class LoweredPlan:
                 factors = dict(scale=vector(op.weight), bias=vector(op.bias))
                 return dict(head_size=op.weight.size, scalar=op.epsilon, centered=op.centered, **factors)
             case ops.GatherColumns():
-                return dict(runs=self._hold(runs := _runs(op)), count=len(runs))
+                runs = _runs(op)
+                return dict(runs=self._hold(runs), count=len(runs))
             case ops.Activation():
                 return dict(function=_function(op.function))
             case ops.Rope():
@@ -103,7 +104,7 @@ class LoweredPlan:
                 return dict(function=_function("sigmoid" if op.sigmoid else None), bias=vector(op.bias), **rule)
             case ops.Experts():
                 matrices = [weight(matrix) for each in zip(op.gate, op.up, op.down, strict=True) for matrix in each]
-                experts = (abi.Weight * len(matrices))(*matrices)
+                experts = (abi.NativeWeight * len(matrices))(*matrices)
                 return dict(experts=experts, count=len(op.gate), head_size=op.gate[0].shape[0])
         return {}
 
@@ -111,34 +112,36 @@ class LoweredPlan:
         self._slot_floats += op.state_floats
         return self._slot_floats - op.state_floats
 
-    def _value(self, value: Value) -> abi.Value:
+    def _value(self, value: Value) -> abi.NativeValue:
         slot = self._arena.slots[value.buffer]
         layout = abi.LAYOUTS.index(self._layouts[value])
-        return abi.Value(slot.offset, value.column, value.width, slot.stride, value.rows, layout)
+        return abi.NativeValue(slot.offset, value.column, value.width, slot.stride, value.rows, layout)
 
     def _vector(self, tensor: Tensor | None) -> int | None:
         return None if tensor is None else self._hold(tensor.to_float32())
 
-    def _weight(self, tensor: Tensor | None) -> abi.Weight:
+    def _weight(self, tensor: Tensor | None) -> abi.NativeWeight:
         if tensor is None:
-            return abi.Weight()
+            return abi.NativeWeight()
         data = tensor.data
         assert data.shape[1] == 1 or data.strides[1] == data.itemsize
-        native = abi.Weight(data.ctypes.data, data.strides[0], format=abi.FORMATS.index(tensor.format))
-        if scales := tensor.scales:
+        native = abi.NativeWeight(data.ctypes.data, data.strides[0], format=abi.FORMATS.index(tensor.format))
+        scales = tensor.scales
+        if scales:
             assert tensor.format not in PLAIN_FORMATS and not tensor.quantized
             native.scales, native.scales_per_row = self._hold(scales.values), scales.values.shape[1]
             native.first_row, native.tile_rows, native.tile_columns = scales.first_row, scales.rows, scales.columns
         return native
 
-    def _packed_weight(self, tensor: Tensor | None) -> abi.Weight:
+    def _packed_weight(self, tensor: Tensor | None) -> abi.NativeWeight:
         if tensor is None:
-            return abi.Weight()
+            return abi.NativeWeight()
         tiles = self._packer.pack(tensor, self._weight(tensor))
-        return abi.Weight(self._hold(tiles), tiles.strides[0], format=abi.PACKED_FORMAT)
+        return abi.NativeWeight(self._hold(tiles), tiles.strides[0], format=abi.PACKED_FORMAT)
 
     def _hold(self, array: NDArray[Any]) -> int:
-        self._held.append(array := np.require(array, requirements=("C", "A")))
+        array = np.require(array, requirements=("C", "A"))
+        self._held.append(array)
         return array.ctypes.data
 
 

@@ -38,7 +38,8 @@ def default_threads(root: Path = Path("/")) -> int:
         import psutil
 
         return int(psutil.cpu_count(logical=False) or os.cpu_count() or 1)
-    if (fast := _sysctl("hw.perflevel0.physicalcpu")).isdigit():
+    fast = _sysctl("hw.perflevel0.physicalcpu")
+    if fast.isdigit():
         return int(fast)
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
     cores = {_read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in allowed}
@@ -70,7 +71,8 @@ def usable_memory(root: Path = Path("/")) -> int | None:
     top = root / "sys/fs/cgroup"
     files = [top / "memory/memory.limit_in_bytes", *(group / "memory.max" for group in (top, *_own_cgroups(root)))]
     limits = [int(text) for text in map(_read, files) if text.isdigit()]
-    if available := re.search(r"MemAvailable: *(\d+) kB", _read(root / "proc/meminfo")):
+    available = re.search(r"MemAvailable: *(\d+) kB", _read(root / "proc/meminfo"))
+    if available:
         limits.append(1024 * int(available[1]))
     return min(limits, default=None)
 

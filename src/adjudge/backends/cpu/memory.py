@@ -31,7 +31,7 @@ class WeightPacker:
     session: int
     node: Cpus | None
 
-    def pack(self, tensor: Tensor, stored: abi.Weight) -> NDArray[np.uint8]:
+    def pack(self, tensor: Tensor, stored: abi.NativeWeight) -> NDArray[np.uint8]:
         """Returns [rows, bytes], with whole tiles of both."""
         copies = _packed.setdefault(tensor, {})
         if self.node not in copies:

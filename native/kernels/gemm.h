@@ -1,4 +1,4 @@
-// The two kinds of matrix product.
+// A GEMM with its epilogue, and the two kernels for it that every instruction set has.
 #pragma once
 
 #include "kernels/vector.h"
@@ -7,7 +7,7 @@
 namespace adjudge {
 
 // out = function(input W' + bias) * (input G' + gate_bias) + residual
-struct Product {
+struct Gemm {
   Weight weight, gate;
   const float *bias, *gate_bias;
   Function function;
@@ -15,14 +15,14 @@ struct Product {
   // The input row of out's row i is input_rows[i], or without those first_input_row + i.
   const int32_t* input_rows;
   int first_input_row;
-  int first_task, runs;  // `lane_products` fills these in
+  int first_task, runs;  // `lane_gemm` fills these in
 
   INLINE int input_row(int row) const { return input_rows ? input_rows[row] : first_input_row + row; }
 };
 
 // Products of one format, all gated or none.
-struct Products {
-  Product* items;
+struct GemmGroup {
+  Gemm* items;
   int count;
 };
 
@@ -42,12 +42,12 @@ namespace ISA {
 constexpr int kFewRows = kLanes == 16 ? 24 : 6;
 
 // With rows in the lanes.
-void panel_product(const Op& op, const Context& context);
+void panel_gemm(const Op& op, const Context& context);
 
 // With weights in the lanes. Threads that finish fetch the start of their share of `upcoming`.
-void lane_products(const Input& input, Products products, const Context& context, Products upcoming = {});
+void lane_gemm(const Input& input, GemmGroup group, const Context& context, GemmGroup upcoming = {});
 
-void decode_row(const Weight& weight, int row, int width, float* target);
+void dequantize_row(const Weight& weight, int row, int width, float* target);
 
 }  // namespace ISA
 }  // namespace adjudge

@@ -1,6 +1,6 @@
 // Products of quantized weights and activations that are rounded to bytes, with a scale for each group of weights.
 #include "kernels/blocks.h"
-#include "kernels/method.h"
+#include "kernels/microkernels.h"
 #include "kernels/rounded.h"
 
 namespace adjudge::ISA {
@@ -145,7 +145,7 @@ struct Kernel {
 };
 
 template <class Block>
-void lone(const Lone& work, Vec* sums) {
+void gemv(const Gemv& work, Vec* sums) {
   using Levels = typename Block::Levels;
   for (int v = 0; v < kFewVectors; ++v) {
     Rows rows = work.rows[v];
@@ -169,20 +169,20 @@ void lone(const Lone& work, Vec* sums) {
 }
 
 template <class Block, class Levels = typename Block::Levels>
-constexpr Method kMethod{Block::kValues,
-                         Block::kBytes,
-                         kMostSliceDepth,
-                         stage_levels<Block>,
-                         Kernel<Levels>::kFew,
-                         Kernel<Levels>::kMany,
-                         lone<Block>,
-                         prepare<Levels::kSize, Block::kZero>,
-                         kRoundedBytes<Levels::kSize>};
+constexpr Microkernels kMicrokernels{Block::kValues,
+                                     Block::kBytes,
+                                     kMostSliceDepth,
+                                     stage_levels<Block>,
+                                     Kernel<Levels>::kFew,
+                                     Kernel<Levels>::kMany,
+                                     gemv<Block>,
+                                     prepare<Levels::kSize, Block::kZero>,
+                                     kRoundedBytes<Levels::kSize>};
 
 }  // namespace
 
-const Method& integer_method(Format format) {
-  return *with_block(format, []<class Block>() { return &kMethod<Block>; });
+const Microkernels& integer_microkernels(Format format) {
+  return *with_block(format, []<class Block>() { return &kMicrokernels<Block>; });
 }
 
 }  // namespace adjudge::ISA

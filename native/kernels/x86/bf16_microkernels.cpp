@@ -45,12 +45,12 @@ void prepare(const float* token, const float* next_token, int depth, char* targe
   }
 }
 
-template <class Decoder, int kTokenParts, int kParts>
+template <class Element, int kTokenParts, int kParts>
 void stage(Rows rows, int depth, Vec* staged) {
   for (int k = 0; k < depth; k += kStep) {
     const char* row = rows.first;
     _Pragma("GCC unroll 4") for (int i = 0; i < kLanes; ++i, row += rows.stride) {
-      const Vec first = Decoder::decode(row, k, kLanes), second = Decoder::decode(row, k + kLanes, kLanes);
+      const Vec first = Element::read(row, k, kLanes), second = Element::read(row, k + kLanes, kLanes);
       split<kTokenParts, kParts>(first, second, staged + i, kLanes);
     }
     _Pragma("GCC unroll 1") for (int part = 0; part < kParts; ++part, staged += kLanes) {
@@ -95,13 +95,13 @@ struct Kernel {
   static constexpr Tiles kTiles = tiles_of<Tile, kMostVectors, kTileSums / kMostVectors>();
 };
 
-template <class Decoder, int kTokenParts, int kWeightParts>
-Method method_of() {
+template <class Element, int kTokenParts, int kWeightParts>
+Microkernels microkernels_of() {
   const Tiles& tiles = Kernel<kTokenParts, kWeightParts>::kTiles;
   return {kStep,
-          kStep * Decoder::kBytes,
+          kStep * Element::kBytes,
           slice_depth(kTokenParts),
-          stage<Decoder, kTokenParts, kWeightParts>,
+          stage<Element, kTokenParts, kWeightParts>,
           tiles,
           tiles,
           nullptr,
@@ -109,16 +109,16 @@ Method method_of() {
           token_bytes(kTokenParts)};
 }
 
-template <class Decoder, int kWeightParts>
-Method method_of(bool compensated) {
-  return compensated ? method_of<Decoder, kExactParts, kWeightParts>() : method_of<Decoder, 1, 1>();
+template <class Element, int kWeightParts>
+Microkernels microkernels_of(bool compensated) {
+  return compensated ? microkernels_of<Element, kExactParts, kWeightParts>() : microkernels_of<Element, 1, 1>();
 }
 
 }  // namespace
 
-Method bf16_method(Format format, bool compensated) {
-  if (format == Format::f32) return method_of<F32, kExactParts>(compensated);
-  return format == Format::f16 ? method_of<F16, 2>(compensated) : method_of<BF16, 1>(compensated);
+Microkernels bf16_microkernels(Format format, bool compensated) {
+  if (format == Format::f32) return microkernels_of<F32, kExactParts>(compensated);
+  return format == Format::f16 ? microkernels_of<F16, 2>(compensated) : microkernels_of<BF16, 1>(compensated);
 }
 
 }  // namespace adjudge::ISA

@@ -84,13 +84,13 @@ constexpr MatrixUnit kUnit{stage_signed<Block>, acquire_tiles<kGroupSize>, multi
 
 }  // namespace
 
-Method amx_integer_method(Format format) {
-  Method method = integer_method(format);
+Microkernels amx_integer_microkernels(Format format) {
+  Microkernels kernels = integer_microkernels(format);
   with_block(format, [&]<class Block>() {
     using Levels = typename Block::Levels;
-    if constexpr (Levels::kSize == kGroupSize) method.many = {kMostVectors, kTileRows, {}, &kUnit<Block>};
+    if constexpr (Levels::kSize == kGroupSize) kernels.many = {kMostVectors, kTileRows, {}, &kUnit<Block>};
   });
-  return method;
+  return kernels;
 }
 
 }  // namespace adjudge::ISA

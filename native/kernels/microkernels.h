@@ -1,4 +1,4 @@
-// How `lane_products` multiplies one format.
+// How `lane_gemm` multiplies one format.
 //
 // Each lane holds a row of weights, and so an output column. Weights are transposed a slice of depth at a time, and a
 // token's activations are broadcast. Lanes never mix and sums run in order, so every tile gives a token the same bits.
@@ -22,7 +22,7 @@ using Stage = void (*)(Rows rows, int depth, Vec* staged);
 using Multiply = void (*)(const Vec* staged, const char* const* tokens, int depth, Vec* sums, bool first);
 
 // A product with one token, which is bound by memory, and so skips the staging.
-struct Lone {
+struct Gemv {
   Rows rows[kFewVectors];
   const char* ahead[kFewVectors];  // as many bytes as are read of each vector are fetched from here
   const char* token;
@@ -34,7 +34,7 @@ struct Lone {
 // their sums, whatever the count. A thread holds the unit for the length of a task.
 constexpr int kMostUnitTokens = 16;
 struct MatrixUnit {
-  Stage stage;  // in place of the method's
+  Stage stage;  // in place of the microkernels' own
   void (*acquire)();
   void (*multiply)(const Vec* staged, const char* const* tokens, int count, int depth, Vec* sums, bool first);
   void (*release)();
@@ -46,27 +46,27 @@ struct Tiles {
   const MatrixUnit* unit = nullptr;  // in place of those
 };
 
-struct Method {
+struct Microkernels {
   int block_values, block_bytes;
   int slice_depth;  // 0 for that of `even_slice_depth`
   Stage stage;
   Tiles few, many;
-  void (*lone)(const Lone& lone, Vec* sums);  // may be null
+  void (*gemv)(const Gemv& gemv, Vec* sums);  // may be null
   // Null if tokens are read in place. Otherwise it rewrites one, as slices of `prepared_bytes`, and fetches the next.
   void (*prepare)(const float* token, const float* next_token, int depth, char* target, ptrdiff_t slice_stride);
   int prepared_bytes;
 };
 
-const Method& float_method(Format format);
-const Method& integer_method(Format format);  // of a quantized format
+const Microkernels& float_microkernels(Format format);
+const Microkernels& integer_microkernels(Format format);  // of a quantized format
 
-// These two give the same bits as `integer_method`.
-Method amx_integer_method(Format format);
-Method i8mm_method(Format format);
+// These two give the same bits as `integer_microkernels`.
+Microkernels amx_integer_microkernels(Format format);
+Microkernels i8mm_microkernels(Format format);
 
-Method bf16_method(Format format, bool compensated);  // of a plain format
+Microkernels bf16_microkernels(Format format, bool compensated);  // of a plain format
 
-// A quantized format's `Stage`, which writes its groups of levels. integer_method.cpp has it for every block.
+// A quantized format's `Stage`, which writes its groups of levels. integer_microkernels.cpp has it for every block.
 template <class Block>
 void stage_levels(Rows rows, int depth, Vec* staged);
 

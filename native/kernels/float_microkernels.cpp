@@ -1,12 +1,12 @@
-// Products in float32, of weights in any format.
+// GEMM in float32, with weights in any format.
 #include "kernels/blocks.h"
 #include "kernels/formats.h"
-#include "kernels/method.h"
+#include "kernels/microkernels.h"
 
 namespace adjudge::ISA {
 namespace {
 
-constexpr int kStep = 32;  // columns that the decoders below read at once
+constexpr int kStep = 32;  // columns that the formats below dequantize at once
 
 struct F32Columns : Words<kStep> {
   using Words::Words;
@@ -88,7 +88,7 @@ struct Tile {
 
 // One token's sums with kVectors vectors of rows, while as many are fetched from `upcoming`.
 template <class Columns, int kVectors>
-void lone_vectors(const Lone& work, const Rows* rows, const char* const* upcoming, Vec* sums) {
+void lone_vectors(const Gemv& work, const Rows* rows, const char* const* upcoming, Vec* sums) {
   constexpr int kStreams = 4 / kVectors, kEvery = kStep * kCacheLine / sizeof(Columns);
   const auto* const x = reinterpret_cast<const float*>(work.token);
   Rows first = rows[0], last = rows[kVectors - 1];
@@ -115,7 +115,7 @@ void lone_vectors(const Lone& work, const Rows* rows, const char* const* upcomin
 // At a stride of 2 KiB, the rows of two vectors evict each other from the L1 cache. One vector at a time is bound by
 // the latency of its multiply-adds, which keeps up with memory if each takes 32 bytes.
 template <class Columns>
-void lone(const Lone& work, Vec* sums) {
+void gemv(const Gemv& work, Vec* sums) {
   static_assert(kFewVectors == 2);
   if constexpr (sizeof(Columns) / kStep >= 32) {
     if (work.rows[0].stride % 2048 == 0) {
@@ -130,27 +130,28 @@ constexpr Tiles kFew = tiles_of<Tile, kFewVectors, min(kMostTileTokens, kTileSum
 constexpr Tiles kMany = tiles_of<Tile, kMostVectors, kTileSums / kMostVectors>();
 
 template <class Columns>
-constexpr Method kMethod{kStep, kStepBytes<Columns>, 0, stage<Columns>, kFew, kMany, lone<Columns>, nullptr, 0};
+constexpr Microkernels kMicrokernels{kStep, kStepBytes<Columns>, 0, stage<Columns>, kFew, kMany, gemv<Columns>, nullptr,
+                                     0};
 
 // A slice holds a block of 256, which leaves room in the L1 cache for few vectors.
 template <class Block>
-constexpr Method kWidening{
+constexpr Microkernels kWidening{
     Block::kValues, Block::kBytes, kMostSliceDepth, stage_widened<Block>, kFew, kFew, nullptr, nullptr, 0};
 
 }  // namespace
 
-const Method& float_method(Format format) {
+const Microkernels& float_microkernels(Format format) {
   switch (format) {
     case Format::f32:
-      return kMethod<F32Columns>;
+      return kMicrokernels<F32Columns>;
     case Format::f16:
-      return kMethod<F16Columns>;
+      return kMicrokernels<F16Columns>;
     case Format::bf16:
-      return kMethod<BF16Columns>;
+      return kMicrokernels<BF16Columns>;
     case Format::f8_e4m3:
-      return kMethod<E4M3Columns>;
+      return kMicrokernels<E4M3Columns>;
     case Format::f8_e5m2:
-      return kMethod<E5M2Columns>;
+      return kMicrokernels<E5M2Columns>;
     default:
       return *with_block(format, []<class Block>() { return &kWidening<Block>; });
   }

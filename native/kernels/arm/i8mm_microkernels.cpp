@@ -75,14 +75,14 @@ struct Kernel {
 
 }  // namespace
 
-Method i8mm_method(Format format) {
-  Method method = integer_method(format);
+Microkernels i8mm_microkernels(Format format) {
+  Microkernels kernels = integer_microkernels(format);
   with_block(format, [&]<class Block>() {
-    method.stage = stage<Block>;
-    method.few = Kernel<typename Block::Levels>::kFew;
-    method.many = Kernel<typename Block::Levels>::kMany;
+    kernels.stage = stage<Block>;
+    kernels.few = Kernel<typename Block::Levels>::kFew;
+    kernels.many = Kernel<typename Block::Levels>::kMany;
   });
-  return method;
+  return kernels;
 }
 
 }  // namespace adjudge::ISA

@@ -33,7 +33,7 @@ struct Stored {
 };
 
 // The pipeline's work during one slice, done a row at a time between a tile's rounds.
-template <class Decoder>
+template <class Element>
 struct Staging {
   Stored next, later;
   float* wide;
@@ -43,12 +43,12 @@ struct Staging {
   // Whole vectors only: the call that copies a part of one would spill a tile's sums.
   INLINE void step() {
     const char *const source = next.row(row), *const upcoming = later.row(row);
-    UNROLL for (int i = 0; i <= kSliceDepth * Decoder::kBytes; i += kCacheLine) prefetch(upcoming + i);
+    UNROLL for (int i = 0; i <= kSliceDepth * Element::kBytes; i += kCacheLine) prefetch(upcoming + i);
     float* const target = wide + row * kWideStride;
     if (next.depth == kSliceDepth) [[likely]] {
-      UNROLL for (int i = 0; i < kSliceDepth; i += kLanes) store(target + i, Decoder::decode(source, i, kLanes));
+      UNROLL for (int i = 0; i < kSliceDepth; i += kLanes) store(target + i, Element::read(source, i, kLanes));
     } else {
-      for (int i = 0; i + kLanes <= next.depth; i += kLanes) store(target + i, Decoder::decode(source, i, kLanes));
+      for (int i = 0; i + kLanes <= next.depth; i += kLanes) store(target + i, Element::read(source, i, kLanes));
     }
     countdown = ++row < next.count ? pace : INT32_MAX;
   }
@@ -57,7 +57,7 @@ struct Staging {
   void finish() {
     while (row < next.count) step();
     for (int i = 0, tail = next.depth % kLanes; tail && i < row; ++i) {
-      widen<Decoder>(next.row(i), next.depth - tail, next.depth, wide + i * kWideStride);
+      widen<Element>(next.row(i), next.depth - tail, next.depth, wide + i * kWideStride);
     }
     std::memset(wide + row * kWideStride, 0, (round_up(row, kTileSums) - row) * kWideStride * sizeof(float));
   }
@@ -77,15 +77,15 @@ struct Patch {
   }
 };
 
-struct Span {
+struct FloatRun {
   const float* start;
   int floats;
 };
 
 // sums [rows][lanes] (+)= wide [rows][depth] times panel [depth][lanes]. `patches` is null, or two to fetch.
-template <int kVectors, class Decoder>
+template <int kVectors, class Element>
 [[gnu::noinline]] void multiply(const float* panel, const float* wide, int rows, int depth, float* sums, bool first,
-                                Span upcoming, Staging<Decoder>& staging, Patch* patches) {
+                                FloatRun upcoming, Staging<Element>& staging, Patch* patches) {
   constexpr int kPanelRows = kVectors * kLanes, kRows = tile_rows(kVectors);
   // Between them, the tiles fetch the whole of the next panel's slice, however few they are.
   const int fetch_step =
@@ -122,17 +122,17 @@ struct Slice {
   int start, depth;
 };
 
-struct alignas(kCacheLine) Workspace {
+struct alignas(kCacheLine) PanelWorkspace {
   float wide[2][kBlockRows * kWideStride];
   float sums[kTaskPanels][kBlockRows * kPanelVectors * kLanes];
   int current;     // which of `wide` is being read
   int ready_task;  // whose first slice it holds between tasks
 };
 
-template <class Decoder>
-class PanelProduct {
+template <class Element>
+class PanelGemm {
  public:
-  PanelProduct(const Op& op, const Context& context)
+  PanelGemm(const Op& op, const Context& context)
       : op_(op),
         context_(context),
         depth_(context.x.width),
@@ -142,9 +142,9 @@ class PanelProduct {
         panels_(context.x, context.x.data) {
     const int threads = context.pool.size();
     share_out(threads);
-    const size_t workspace_floats = threads * sizeof(Workspace) / sizeof(float);
+    const size_t workspace_floats = threads * sizeof(PanelWorkspace) / sizeof(float);
     const size_t packed_floats = context.x.layout == Layout::panels ? 0 : panels_.floats();
-    workspaces_ = reinterpret_cast<Workspace*>(context.scratch.reserve(workspace_floats + packed_floats));
+    workspaces_ = reinterpret_cast<PanelWorkspace*>(context.scratch.reserve(workspace_floats + packed_floats));
     if (context.x.layout == Layout::rows) panels_.data = reinterpret_cast<float*>(workspaces_ + threads);
     for (int thread = 0; thread < threads; ++thread) {
       workspaces_[thread].current = 0;
@@ -205,13 +205,13 @@ class PanelProduct {
     }
   }
 
-  void run_task(int task, Workspace& workspace) const {
+  void run_task(int task, PanelWorkspace& workspace) const {
     const char* rows[3][kBlockRows];  // of this task and the next two, which is as far as the pipeline reaches
     int located = -1;
     const auto stored = [&](const Slice& slice) {
       const int ahead = slice.task - task;
       if (ahead > located) locate(slice, rows[located = ahead]);
-      return Stored{rows[ahead], slice.rows, slice.depth, slice.start * Decoder::kBytes};
+      return Stored{rows[ahead], slice.rows, slice.depth, slice.start * Element::kBytes};
     };
     Slice slice = first_slice(task), next = after(slice);
     if (slice.panels) {
@@ -221,11 +221,11 @@ class PanelProduct {
     }
     const Stored own = stored(slice);
     if (workspace.ready_task != task)
-      Staging<Decoder>{own, stored(next), workspace.wide[workspace.current], 1}.finish();
+      Staging<Element>{own, stored(next), workspace.wide[workspace.current], 1}.finish();
     for (; slice.task == task; slice = next, next = after(next)) {
       const int rounds = slice.panels * (slice.rows / tile_rows(panels_.least_vectors)) * (slice.depth / kUnroll);
       const int pace = max(1, rounds / kBlockRows);
-      Staging<Decoder> staging{stored(next), stored(after(next)), workspace.wide[workspace.current ^ 1], pace};
+      Staging<Element> staging{stored(next), stored(after(next)), workspace.wide[workspace.current ^ 1], pace};
       compute(slice, next, workspace, staging);
       staging.finish();
       workspace.current ^= 1;
@@ -233,12 +233,12 @@ class PanelProduct {
     workspace.ready_task = slice.task;
   }
 
-  void compute(const Slice& slice, const Slice& next, Workspace& workspace, Staging<Decoder>& staging) const {
+  void compute(const Slice& slice, const Slice& next, PanelWorkspace& workspace, Staging<Element>& staging) const {
     for (int p = 0; p < slice.panels; ++p) {
       const Panel panel = panels_[slice.panel + p];
       const bool within = p + 1 < slice.panels, last = slice.start + slice.depth == depth_;
       const Panel next_panel = panels_[within ? slice.panel + p + 1 : next.panel];
-      const Span upcoming{next_panel.feature(within ? slice.start : next.start), next_panel.lanes() * slice_depth_};
+      const FloatRun upcoming{next_panel.feature(within ? slice.start : next.start), next_panel.lanes() * slice_depth_};
       Patch patches[] = {patch(context_.out, slice, panel), patch(context_.y, slice, panel)};
       with_count<kPanelVectors>(panel.vectors, [&](auto vectors) {
         multiply<vectors>(panel.feature(slice.start), workspace.wide[workspace.current], slice.rows, slice.depth,
@@ -295,13 +295,13 @@ class PanelProduct {
   const int depth_, slice_depth_, matrices_, block_columns_;
   Panels panels_;
   int share_columns_ = 0, share_blocks_ = 0, runs_ = 0, tasks_ = 0;
-  Workspace* workspaces_;
+  PanelWorkspace* workspaces_;
 };
 
 }  // namespace
 
-void panel_product(const Op& op, const Context& context) {
-  with_decoder(op.weight.format, [&]<class Decoder>(Decoder) { PanelProduct<Decoder>(op, context).run(); });
+void panel_gemm(const Op& op, const Context& context) {
+  with_element(op.weight.format, [&]<class Element>(Element) { PanelGemm<Element>(op, context).run(); });
 }
 
 }  // namespace adjudge::ISA
