@@ -15,7 +15,7 @@ from tests.support.decoders import random_decoder
 
 BART = "facebook/bart-large-mnli"
 WITH_BARTS_OUTPUT = ["tables.md"]
-SLOW = ["coreml.md"]  # an export takes ten seconds
+SLOW = ["coreml.md", "choosing-a-model.md"]  # an export takes ten seconds, and so does evaluating two models
 
 
 @pytest.fixture(scope="module")
