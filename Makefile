@@ -48,6 +48,7 @@ bench: .venv-full/peers
 	$(FULL)/python -m benchmarks.serving
 	$(FULL)/python -m benchmarks.tables
 	$(FULL)/python -m benchmarks.generation
+	$(FULL)/python -m benchmarks.modes
 	$(FULL)/python -m benchmarks.precision
 	$(FULL)/python -m benchmarks.cluster
 

@@ -24,6 +24,7 @@ def runtime_library(name):
 def test_kernels_under_asan_and_ubsan(tmp_path):
     run_tests(
         "tests/backends/cpu/test_ops.py",
+        "tests/backends/cpu/test_bf16.py",
         "tests/checkpoint/test_weights.py",
         "tests/test_parity.py::test_answers_have_the_same_bits_alone_in_any_batch_and_on_any_thread_count",
         ADJUDGE_KERNELS=build(tmp_path, "-DADJUDGE_SANITIZE=address,undefined", "-DCMAKE_CXX_COMPILER=g++"),
