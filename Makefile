@@ -49,6 +49,7 @@ bench: .venv-full/peers
 	$(FULL)/python -m benchmarks.tables
 	$(FULL)/python -m benchmarks.generation
 	$(FULL)/python -m benchmarks.modes
+	$(FULL)/python -m benchmarks.speculation
 	$(FULL)/python -m benchmarks.precision
 	$(FULL)/python -m benchmarks.cluster
 

@@ -50,7 +50,7 @@ def compare(name: str, preset: str, threads: int, rounds: int, probe: np.ndarray
     path = gguf_file(name, preset)
     decoder = open_decoder(_location(path))
     meter = CpuExecutor(plan := decoder.plan(_PROMPT), threads)
-    model = adjudge.load(path, device="cpu", threads=threads, prefix_cache=False)
+    model = adjudge.load(path, device="cpu", threads=threads, prefix_cache=False, speculate=0)
 
     def generate(prompt: int, reply: int) -> None:
         ids = random.choices(range(decoder.vocabulary_size), k=prompt)

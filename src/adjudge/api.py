@@ -27,7 +27,7 @@ from adjudge.generation.conversation import parse_conversation
 from adjudge.generation.results import Completion
 from adjudge.generation.sampling import Options, Sampling
 from adjudge.loading.loader import LoadedModel, load_model
-from adjudge.settings import Settings
+from adjudge.settings import DEFAULT_SPECULATE, Settings
 from adjudge.tasks.decide.bodies import Answered, aanswer_all, answer_all, aprepare, prepare
 from adjudge.tasks.decide.decider import Decider
 from adjudge.tasks.generate.generation import Generation, astream, stream
@@ -53,6 +53,8 @@ def load(
     context: int | None = None,
     cache_tokens: int | None = None,
     prefix_cache: bool = True,
+    speculate: int = DEFAULT_SPECULATE,
+    draft: str | os.PathLike[str] | None = None,
 ) -> "Model":
     """Load a model, downloading it first if no cache holds it.
 
@@ -73,6 +75,8 @@ def load(
         context: A language model's tokens in one sequence, reply included. The default is its own, at most 4,096.
         cache_tokens: Room for all its sequences together. The default is 8 contexts, or less if memory is short.
         prefix_cache: Reuse what earlier prompts share with later ones.
+        speculate: The most tokens that a step of generation drafts and checks. 0 turns speculative decoding off.
+        draft: A smaller language model with the same vocabulary. It drafts where the text so far gives no guess.
     """
     settings = Settings(
         device=device,
@@ -88,6 +92,8 @@ def load(
         context=context,
         cache_tokens=cache_tokens,
         prefix_cache=prefix_cache,
+        speculate=speculate,
+        draft=draft,
     )
     source, variant = plain(source), plain(variant)
     if not isinstance(source, str | os.PathLike | None):

@@ -9,9 +9,11 @@ from adjudge.engine.batcher import Scheduling
 from adjudge.errors import SettingError, quote
 
 DEFAULT_CONTEXT = 4096
+DEFAULT_SPECULATE = 11  # with the token before them, the most that the CPU's tiles for few tokens take
 LONG_MODES = ("refuse", "windows")
 
 _MAX_THREADS = 1024
+_MAX_SPECULATE = 1024
 _MAX_DECIMALS = 17  # a double has no more
 
 
@@ -33,6 +35,8 @@ class Settings:
     cache_tokens: int | None = None
     prefix_cache: bool = True
     scheduling: Scheduling = field(default_factory=Scheduling)
+    speculate: int = DEFAULT_SPECULATE  # the most tokens that a reply drafts in a step
+    draft: str | os.PathLike[str] | None = None  # the source of a draft model
 
     def __post_init__(self) -> None:
         for each in fields(self):
@@ -44,6 +48,8 @@ class Settings:
             raise SettingError(f"long must be {' or '.join(LONG_MODES)}, not {quote(self.long)}")
         if not isinstance(self.calibration, str | os.PathLike | None):
             raise SettingError(f"calibration must be the path of a file, not {quote(self.calibration)}")
+        if not isinstance(self.draft, str | os.PathLike | None):
+            raise SettingError(f"draft must be a path or a repository id, not {quote(self.draft)}")
         for name, least, most in [
             ("threads", 1, _MAX_THREADS),
             ("replicas", 1, _MAX_THREADS),
@@ -53,9 +59,10 @@ class Settings:
             ("context", 2, 2**24),
             ("cache_tokens", 2, 2**28),
             ("decimals", 0, _MAX_DECIMALS),
+            ("speculate", 0, _MAX_SPECULATE),
         ]:
             value = getattr(self, name)
-            if value is None and name not in ("replicas", "decimals"):
+            if value is None and name not in ("replicas", "decimals", "speculate"):
                 continue
             if type(value) is not int or not least <= value <= most:
                 raise SettingError(f"{name} must be an integer from {least} to {most:,}, not {quote(value)}")

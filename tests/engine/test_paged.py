@@ -286,7 +286,7 @@ class Guessing(Generation):
 
     wrong = 1
 
-    def draft(self, most):
+    def draft(self, most, step_tokens):
         done = len(self.generated)
         true = continuation(self.prompt, self.most_tokens)[done : done + min(most, 4)]
         return [(token + ((done + i) % self.wrong == 0)) % POISON for i, token in enumerate(true)]
@@ -301,5 +301,38 @@ def test_drafts_save_steps_when_they_are_right_and_never_change_a_reply(recurren
     with closing(paged(Fingerprints(128, recurrent), cache_tokens=cache_tokens)) as engine:
         first, *_ = finish(engine, *replies)
         if cache_tokens is None:
-            assert (engine.activity.batches < 45) == (wrong > 1 and not recurrent)
+            assert (engine.activity.batches < 45) == (wrong > 1)
         finish(engine, reply(text(10) + first.token_ids + [1]))  # from a prefix that once held wrong drafts
+
+
+@either_kind
+def test_drafts_cross_pages_and_are_counted(recurrent, monkeypatch):
+    monkeypatch.setattr(Guessing, "wrong", 1000)
+    backend, guessing = Fingerprints(128, recurrent), Guessing(text(10), Sampling(temperature=0), 54, Letters())
+    with closing(paged(backend)) as engine:
+        finish(engine, guessing)
+    assert backend.batches == [[10], *[[5]] * 10, [3]]
+    assert guessing.drafted_tokens == guessing.accepted_tokens == 42
+
+
+@either_kind
+def test_a_failure_in_drafting_ends_only_its_own_reply(recurrent):
+    broken = reply(text(10, 1))
+    broken.draft = lambda most, step_tokens: 1 / 0
+    with closing(paged(Fingerprints(128, recurrent))) as engine:
+        healthy = reply(text(10), 20)
+        engine.submit([broken, healthy])
+        assert healthy.completion().token_ids == continuation(text(10), 20)
+        with pytest.raises(ZeroDivisionError):
+            broken.completion()
+
+
+@either_kind
+def test_a_failed_batch_with_drafts_is_retried(recurrent, monkeypatch):
+    def fail_in_company(batch):
+        if batch.sequences > 1:
+            raise MemoryError
+
+    monkeypatch.setattr(Guessing, "wrong", 3)
+    with closing(paged(Fingerprints(128, recurrent, before_batch=fail_in_company))) as engine:
+        finish(engine, *(Guessing(text(10, seed), Sampling(temperature=0), 30, Letters()) for seed in range(2)))

@@ -8,10 +8,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from adjudge.engine.job import Job
+from adjudge.engine.job import DecodeJob, Job
 from adjudge.engine.kv_cache import Capacity, KvCache
 from adjudge.engine.scheduler import Scheduler
-from adjudge.engine.sequences import PagedSequence, scored_sequences
+from adjudge.engine.sequences import DecodingSequence, PagedSequence, scored_sequences
 from adjudge.plan.batch import TokenSequence
 from adjudge.plan.cache import pack_chunks, pages_for
 from tests.support.fingerprints import WIDTH, Fingerprints, continuation, fingerprint
@@ -19,15 +19,22 @@ from tests.support.fingerprints import WIDTH, Fingerprints, continuation, finger
 CONTEXT = 200
 
 
-class Greedy(PagedSequence):
-    def __init__(self, prompt, count, rank, group):
-        super().__init__(array("i", prompt), group, job=Job([]), rank=rank)
-        self.prompt, self.count = prompt, count
+class Greedy(DecodeJob):
+    """With `rng`, it drafts the true continuation, but for a token here and there."""
 
-    def take(self, chunk, outputs):
-        self.ids.append(int(outputs[0].argmax()))
-        if len(self.ids) == len(self.prompt) + self.count:
-            self.job.end()
+    def __init__(self, prompt, count, rng):
+        super().__init__(prompt, count)
+        self.ids, self.rng = list(prompt), rng
+
+    def extend(self, logits):
+        self.ids.append(int(logits.argmax()))
+        if len(self.ids) == len(self.prompt) + self.most_tokens:
+            self.end()
+        return self.ids[-1]
+
+    def draft(self, most, step_tokens):
+        true = continuation(self.ids, min(most, self.rng.choice([0, 1, 4, 20]))) if self.rng else []
+        return [(token + (self.rng.random() < 0.15)) % WIDTH for token in true]
 
 
 def check_books(scheduler):
@@ -40,6 +47,7 @@ def check_books(scheduler):
     assert len(scheduler.running) <= capacity.sequences
     if capacity.recurrent:
         held = [span.slot for span in (*scheduler.running, *cache.prefixes)]
+        held += [slot for _, _, slot in scheduler._snapshots]
         assert sorted(held + cache._free_slots) == list(range(capacity.size.slots))
 
 
@@ -72,7 +80,9 @@ def test_any_traffic_ends_with_the_right_outputs_and_no_page_lost(seed):
     for arrival in range(1, 21):
         ids, rank, group = random_ids(rng, earlier), (rng.randint(0, 1), arrival), 0 if reuse else arrival
         if rng.random() < 0.6:
-            replies.append(sequence := Greedy(ids, rng.randint(1, min(30, CONTEXT - len(ids))), rank, group))
+            job = Greedy(ids, rng.randint(1, min(30, CONTEXT - len(ids))), rng if seed % 3 else None)
+            sequence = DecodingSequence(job, rank, group)
+            replies.append(sequence)
             earlier.append(sequence.ids)
             scheduler.add(sequence)
         else:
@@ -98,8 +108,9 @@ def test_any_traffic_ends_with_the_right_outputs_and_no_page_lost(seed):
 
     assert not scheduler.running and not scheduler.waiting()
     for sequence in replies:
-        count = len(sequence.ids) - len(sequence.prompt) if sequence.job in cancelled else sequence.count
-        assert list(sequence.ids) == sequence.prompt + continuation(sequence.prompt, count)
+        job = sequence.job
+        count = len(job.ids) - len(job.prompt) if job in cancelled else job.most_tokens
+        assert list(sequence.ids) == job.prompt + continuation(job.prompt, count)
     for job in set(jobs) - cancelled:
         assert job.ended
         for row, [outputs] in zip(job.sequences, job.result(), strict=True):

@@ -118,10 +118,13 @@ def test_generation_is_counted_under_adaptive_precision(tmp_path):
     flags = "--device", "cpu", "--threads", 1, "--precision", "adaptive"
     with Server(random_decoder(tmp_path / "writer"), *flags, env={"XDG_CACHE_HOME": str(tmp_path)}) as server:
         before = server.metric("adjudge_computed_tokens_total")
-        body = {"prompt": list(range(10, 50)), "max_tokens": 5, "ignore_eos": True}
+        body = {"prompt": list(range(10, 50)), "max_tokens": 5, "ignore_eos": True, "seed": 1}
         server.answer("/v1/completions", body)
         assert server.metric("adjudge_computed_tokens_total") - before == 40 + 5 - 1  # the last token is not read
         assert server.metric("adjudge_generation_tokens_total", kind="completion") == 5
+        server.answer("/v1/completions", body | {"max_tokens": 40, "logit_bias": {"70": 100}})  # a loop is drafted
+        accepted = server.metric("adjudge_generation_tokens_total", kind="accepted")
+        assert 20 < accepted == server.metric("adjudge_generation_tokens_total", kind="drafted")
 
 
 @pytest.mark.parametrize(

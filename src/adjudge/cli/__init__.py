@@ -31,7 +31,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in ask, decide, generate, with_model_flags(serve), batch, evaluate, calibrate, pull, convert, info, bench:
+_serve = with_model_flags(serve, generates=True)
+for command in ask, decide, generate, _serve, batch, evaluate, calibrate, pull, convert, info, bench:
     app.command(cls=RayCommand if command.__name__ in ("serve", "batch") else None)(command)
 
 

@@ -42,8 +42,9 @@ def bench(
             raise RequestError(f"{file} holds no question")
         for warning in dict.fromkeys(warning for request in requests for warning in request.warnings):
             logging.getLogger("adjudge").warning("%s: %s", file, warning)
-    # Rounds repeat their input, which a prefix cache would not compute again.
-    with closing(replace(flags, prefix_cache=False).load()) as model:
+    # Rounds repeat their input, which a prefix cache would not compute again. Replies to random tokens loop,
+    # so speculation would flatter them.
+    with closing(replace(flags, prefix_cache=False, speculate=0).load()) as model:
         generator, executor = model.generator if file is None else None, model.decider.executor
         precision = model.decider.precision
         rates = measure_generation(generator, seconds) if generator else []

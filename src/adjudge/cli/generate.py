@@ -20,7 +20,7 @@ _MAX_TOKENS = 256
 _SYSTEM = "You are a helpful assistant."
 
 
-@partial(with_model_flags, without=DECISION_FLAGS)
+@partial(with_model_flags, without=DECISION_FLAGS, generates=True)
 def generate(
     flags: ModelFlags,
     source: Annotated[str | None, typer.Argument(metavar="MODEL", help=f"{SOURCES}.")] = None,

@@ -13,7 +13,7 @@ from adjudge.backends import PRECISIONS
 from adjudge.checkpoint.sources.source import DEFAULT_MODEL, VARIANTS
 from adjudge.errors import SettingError
 from adjudge.loading.loader import LoadedModel, load_model
-from adjudge.settings import DEFAULT_CONTEXT, Settings
+from adjudge.settings import DEFAULT_CONTEXT, DEFAULT_SPECULATE, Settings
 from adjudge.tasks.decide.decider import Decider
 from adjudge.tasks.decide.routing import AUTO
 
@@ -37,6 +37,7 @@ DECISION_FLAGS = (
     "long",
     "calibration",
 )
+_GENERATION_FLAGS = ("speculate", "draft")
 
 ModelArgument = Annotated[str | None, typer.Argument(metavar="MODEL", help=f"{SOURCES}. [default: {DEFAULT_MODEL}]")]
 ModelOption = Annotated[str | None, option("MODEL", "The same as the argument.", "-m", "--model")]
@@ -82,6 +83,8 @@ class ModelFlags:
     ] = None
     cache_tokens: Annotated[int | None, option("N", "Room for all its sequences. [default: up to 8 contexts]")] = None
     prefix_cache: Annotated[bool, typer.Option(help="Reuse what earlier prompts share with later ones.")] = True
+    speculate: Annotated[int, option("N", "The most tokens drafted in a step. 0 turns that off.")] = DEFAULT_SPECULATE
+    draft: Annotated[str | None, option("MODEL", "A smaller model with the same vocabulary, to draft them.")] = None
 
     def settings(self) -> Settings:
         shared = {field.name for field in fields(self)} & {field.name for field in fields(Settings)}
@@ -94,14 +97,16 @@ class ModelFlags:
         return self.load().decider
 
 
-def with_model_flags(command: Callable[..., None], without: Sequence[str] = ()) -> Callable[..., None]:
+def with_model_flags(
+    command: Callable[..., None], without: Sequence[str] = (), generates: bool = False
+) -> Callable[..., None]:
     """Show Typer the fields of ModelFlags as parameters, and hand them to `command` as its first argument.
 
-    A parameter of the command's own replaces the field of that name.
+    A parameter of the command's own replaces the field of that name. Only one that `generates` can speculate.
     """
     _, *own = inspect.signature(command).parameters.values()
     shared = dict(inspect.signature(ModelFlags).parameters)
-    for name in *without, *(parameter.name for parameter in own):
+    for name in *without, *(() if generates else _GENERATION_FLAGS), *(parameter.name for parameter in own):
         shared.pop(name, None)
     parameters = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in (*own, *shared.values())]
 

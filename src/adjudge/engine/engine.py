@@ -30,11 +30,14 @@ class Activity:
 class Engine:
     """Runs one plan. An idle executor takes what is queued at once, so batches grow only under load."""
 
-    def __init__(self, batcher: Batcher[Any], cores: CoreLock | None = None) -> None:
-        """The engine owns the batcher's executors. Engines that are given the same `cores` never run at once."""
+    def __init__(self, batcher: Batcher[Any], cores: CoreLock | None = None, others: Sequence[Executor] = ()) -> None:
+        """The engine owns the batcher's executors, and any `others` that its jobs run on its threads.
+
+        Engines that are given the same `cores` never run at once.
+        """
         self.batcher, self.executors = batcher, batcher.executors
         self.activity = Activity()
-        self._cores = cores
+        self._cores, self._others = cores, others
         self._changed = threading.Condition()
         self._counting = threading.Lock()
         self._closed = False
@@ -79,7 +82,7 @@ class Engine:
             is_last = not self._serving
         if is_last:
             self._fail_all(ClosedError("the model was closed before this request ended"))
-            for each in self.executors:
+            for each in *self.executors, *self._others:
                 each.close()
 
     def _wait_for_work(self) -> bool:

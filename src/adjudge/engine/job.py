@@ -127,13 +127,17 @@ class DecodeJob(Job, ABC):
         super().__init__((), priority)
         self.prompt, self.most_tokens = prompt, most_tokens
         self.cached_tokens = 0  # of the prompt, which the prefix cache supplied
+        self.drafted_tokens = self.accepted_tokens = 0  # each that was accepted saved a step
 
     @abstractmethod
     def extend(self, logits: Floats) -> int:
         """Choose the next token. This runs on the engine's thread, like `draft`."""
 
-    def draft(self, most: int) -> Sequence[int]:
-        """Guess up to `most` tokens that follow the last. One step checks them all, and `extend` has the last word."""
+    def draft(self, most: int, step_tokens: int) -> Sequence[int]:
+        """Guess up to `most` tokens that follow the last. One step checks them all, and `extend` has the last word.
+
+        That step has `step_tokens` without any drafts. The more it has, the less a right guess saves.
+        """
         return ()
 
 

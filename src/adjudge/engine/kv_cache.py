@@ -111,21 +111,26 @@ class KvCache:
         self._running_pages[page] = 1
         return True
 
+    def snapshot(self, sequence: CachedSequence) -> int:
+        """Copy a sequence's recurrent state, and return the copy's slot."""
+        slot = heappop(self._free_slots)
+        self._copier.copy_slot(sequence.slot, slot)
+        return slot
+
+    def free_slot(self, slot: int) -> None:
+        heappush(self._free_slots, slot)
+
     def keep(self, sequence: CachedSequence) -> None:
         """Cache what a running sequence has computed so far as a prefix. It goes on to write only past that."""
         if self._make_room_for(sequence):
-            slot = 0
-            if self.capacity.recurrent:
-                slot = heappop(self._free_slots)
-                self._copier.copy_slot(sequence.slot, slot)
-            self._add_prefix(sequence, slot)
+            self._add_prefix(sequence, self.snapshot(sequence) if self.capacity.recurrent else 0)
 
     def free(self, sequence: CachedSequence, keep: bool) -> None:
         """Take back a sequence's pages and slot. With `keep`, what it computed stays cached as a prefix."""
         if keep and self._make_room_for(sequence):
             self._add_prefix(sequence, sequence.slot)
         elif self.capacity.recurrent:
-            heappush(self._free_slots, sequence.slot)
+            self.free_slot(sequence.slot)
         self._drop(self._running_pages, sequence.block_table)
         sequence.length, sequence.block_table = 0, []
 
@@ -175,7 +180,7 @@ class KvCache:
         del self.prefixes[prefix]
         self._drop(self._prefix_pages, prefix.block_table)
         if self.capacity.recurrent:
-            heappush(self._free_slots, prefix.slot)
+            self.free_slot(prefix.slot)
 
     def _drop(self, holders: dict[int, int], pages: Iterable[int]) -> None:
         for page in pages:

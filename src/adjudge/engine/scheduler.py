@@ -1,20 +1,20 @@
 """Which tokens of a decoder's sequences run next. Plain bookkeeping: no tensors, no threads."""
 
-from array import array
 from bisect import bisect_left, insort
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from heapq import heapify, heappop, heappush
 
 from adjudge.engine.kv_cache import KvCache, common_length
 from adjudge.engine.sequences import WORTH_SHARING, PagedSequence
-from adjudge.plan.cache import PAGE_TOKENS, Chunk
+from adjudge.plan.cache import PAGE_TOKENS, Chunk, pages_for
 
 PagedStep = dict[PagedSequence, Chunk]
 
 # A chat's next turn may render the end of this prompt differently. Generation prompts are shorter than this.
 _UNSTABLE_TOKENS = 16
 _LEAST_SWEEP = 64
-_FIRST = (0,)
+# Drafts fill a step up to this many tokens. Past that, its time goes into arithmetic, not into reading weights.
+_MOST_DRAFTED_STEP = 16
 
 
 class Scheduler:
@@ -29,6 +29,7 @@ class Scheduler:
         self.running: list[PagedSequence] = []  # by rank
         self._chunk_tokens, self._most_selected, self._reuse = chunk_tokens, most_selected, reuse
         self._queues: tuple[list[PagedSequence], list[PagedSequence]] = [], []  # heaps: to decode, and to score
+        self._snapshots: list[tuple[PagedSequence, Chunk, int]] = []  # slots with the state before a drafted chunk
         self._scoring_first = False
         self._sweep_at = _LEAST_SWEEP
         # The other places are for scored sequences, so that long replies cannot shut those out.
@@ -49,33 +50,60 @@ class Scheduler:
 
     def schedule(self) -> PagedStep:
         """Choose the next step, which is empty only when nothing runs or waits. `advance` its sequences first."""
+        self._roll_back()
         for sequence in [each for each in self.running if each.job.ended or each.length == len(each.ids)]:
             self._release(sequence)
         step: PagedStep = {}
         for sequence in self.running.copy():
             # One that was preempted earlier in this loop has no pages.
-            is_decoding = sequence.length + 1 == len(sequence.ids) and not sequence.wanted and sequence.block_table
-            if is_decoding and (sequence.length < PAGE_TOKENS * len(sequence.block_table) or self._grow(sequence)):
-                step[sequence] = self._decode_chunk(sequence)
+            last = sequence.length + sequence.recomputed
+            is_decoding = last + 1 == len(sequence.ids) and not sequence.wanted and sequence.block_table
+            if is_decoding and (last < PAGE_TOKENS * len(sequence.block_table) or self._grow(sequence)):
+                step[sequence] = _decode_chunk(sequence)
+        decoding = step.copy()
         if len(step) < len(self.running) or self._queues[0] or self._queues[1]:
             self._add_prefills(step)
+            decoding = {each: chunk for each, chunk in decoding.items() if step.get(each) is chunk}  # not preempted
+        if decoding:
+            self._add_drafts(step, list(decoding))
         return step
 
     def advance(self, sequence: PagedSequence, chunk: Chunk) -> None:
         """Record that a chunk is now in the cache. Drafted tokens count only once `take` has accepted them."""
         sequence.length = min(chunk.start + len(chunk.ids), len(sequence.ids))
+        sequence.recomputed = 0
         if sequence.marks and sequence.marks[0] == sequence.length:
             del sequence.marks[0]
             self.cache.keep(sequence)
 
-    def _decode_chunk(self, sequence: PagedSequence) -> Chunk:
-        """Return the last token, and any drafts that fit its page. Recurrent state could not forget a wrong draft."""
-        start, table = sequence.length, sequence.block_table
-        room = 0 if self.cache.capacity.recurrent else PAGE_TOKENS * len(table) - start - 1
-        drafts = sequence.draft(room) if room else ()
-        if not drafts:
-            return Chunk(sequence.ids[start:], start, table, _FIRST, sequence.slot)
-        return Chunk(sequence.ids[start:] + array("i", drafts), start, table, range(1 + len(drafts)), sequence.slot)
+    def _add_drafts(self, step: PagedStep, decoding: list[PagedSequence]) -> None:
+        """Lengthen decode chunks by their drafts. These get only the pages and slots that no sequence has taken."""
+        cache, recurrent = self.cache, self.cache.capacity.recurrent
+        tokens = sum(len(chunk.ids) for chunk in step.values())
+        share = (_MOST_DRAFTED_STEP - tokens) // len(decoding)
+        for sequence in decoding:
+            if share <= 0 or (recurrent and len(self.running) + len(self._snapshots) == cache.capacity.sequences):
+                return
+            drafts = sequence.draft(share, tokens)
+            if not drafts:
+                continue
+            length, table = len(sequence.ids), sequence.block_table
+            for _ in range(pages_for(length + len(drafts)) - len(table)):
+                cache.grow(sequence)
+            drafts = drafts[: PAGE_TOKENS * len(table) - length]
+            if drafts:
+                step[sequence] = _decode_chunk(sequence, drafts)
+                if recurrent:
+                    self._snapshots.append((sequence, step[sequence], cache.snapshot(sequence)))
+
+    def _roll_back(self) -> None:
+        """Recurrent state cannot forget a wrong draft. It returns to its snapshot, and the accepted ones run again."""
+        while self._snapshots:
+            sequence, chunk, slot = self._snapshots.pop()
+            if chunk.start < sequence.length < chunk.start + len(chunk.ids):
+                sequence.slot, slot = slot, sequence.slot
+                sequence.length, sequence.recomputed = chunk.start, sequence.length - chunk.start
+            self.cache.free_slot(slot)
 
     def _add_prefills(self, step: PagedStep) -> None:
         # Short chunks keep the pauses short for the sequences that decode.
@@ -160,9 +188,17 @@ class Scheduler:
 
     def _release(self, sequence: PagedSequence) -> None:
         self.running.remove(sequence)
+        sequence.recomputed = 0
         # The end of a scored sequence is of no use where only whole prefixes are, or where its shared start is cached.
         is_useful = not sequence.wanted or not (sequence.shared or self.cache.capacity.recurrent)
         self.cache.free(sequence, self._reuse and is_useful)
+
+
+def _decode_chunk(sequence: PagedSequence, drafts: Sequence[int] = ()) -> Chunk:
+    """Return the tokens that are not in the cache, and then the drafts. The last token and the drafts are read."""
+    ids = sequence.ids[sequence.length :]
+    ids.extend(drafts)
+    return Chunk(ids, sequence.length, sequence.block_table, range(sequence.recomputed, len(ids)), sequence.slot)
 
 
 def _prefill_chunk(sequence: PagedSequence, tokens: int, selected: int) -> Chunk:

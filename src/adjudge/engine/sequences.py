@@ -25,11 +25,12 @@ class PagedSequence(CachedSequence):
     shared: int = 0  # the length of the prefix that sequences queued behind it have too
     reused: int | None = None  # how many tokens the cache supplied when it first ran
     marks: list[int] = field(default_factory=list)  # the rising lengths at which it is cached as a prefix
+    recomputed: int = 0  # tokens before the last that must run again, since recurrent state was rolled back
 
     def __lt__(self, other: "PagedSequence") -> bool:
         return self.rank < other.rank
 
-    def draft(self, most: int) -> Sequence[int]:
+    def draft(self, most: int, step_tokens: int) -> Sequence[int]:
         """Return guessed tokens for a decode step to check, after the last of `ids`."""
         return ()
 
@@ -48,17 +49,25 @@ class DecodingSequence(PagedSequence):
     def __init__(self, job: DecodeJob, rank: tuple[int, ...], group: int) -> None:
         super().__init__(array("i", job.prompt), group, job=job, rank=rank)
 
-    def draft(self, most: int) -> Sequence[int]:
-        return self.job.draft(most)
+    def draft(self, most: int, step_tokens: int) -> Sequence[int]:
+        job = self.job
+        most = min(most, len(job.prompt) + job.most_tokens - len(self.ids) - 1)
+        try:
+            return job.draft(most, step_tokens) if most > 0 else ()
+        except Exception as error:  # the cache is unharmed, so the other sequences go on
+            job.end(error)
+            return ()
 
     def take(self, chunk: Chunk, outputs: Floats) -> None:
         """Append a token for each output, up to the first that differs from its draft. The cache forgets the rest."""
         job, ids = self.job, self.ids
         job.cached_tokens = self.reused or 0
+        job.drafted_tokens += len(outputs) - 1
         ids.append(job.extend(outputs[0]))
         for index in range(1, len(outputs)):
-            if job.ended or ids[-1] != chunk.ids[index]:
+            if job.ended or ids[-1] != chunk.ids[chunk.selected[index]]:
                 break
+            job.accepted_tokens += 1
             ids.append(job.extend(outputs[index]))
         self.length = len(ids) - 1
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from adjudge.backends import check_system
+from adjudge.backends.executor import Executor
 from adjudge.checkpoint.sources.source import Source, locate
 from adjudge.decisions.calibration import Calibration, read_calibration
 from adjudge.engine.cores import CoreLock
@@ -16,6 +17,7 @@ from adjudge.engine.paged import PagedBatcher
 from adjudge.errors import DeviceError, FileError, RequestError, SettingError, quote
 from adjudge.families.causal import CausalFamily
 from adjudge.families.family import EncoderFamily, Family
+from adjudge.loading.drafts import open_draft
 from adjudge.loading.families import catalog, open_family
 from adjudge.loading.precision import CPU_DEVICES, open_plan
 from adjudge.settings import DEFAULT_CONTEXT, Settings
@@ -24,7 +26,9 @@ from adjudge.tasks.decide.calibrated import Calibrated
 from adjudge.tasks.decide.decider import Decider, past_context
 from adjudge.tasks.decide.routing import AUTO, ROUTED_VARIANTS, LanguageRouter
 from adjudge.tasks.decide.windows import Windowed
+from adjudge.tasks.generate.draft_model import DraftModel
 from adjudge.tasks.generate.generator import TextGenerator
+from adjudge.tasks.generate.speculation import Speculation
 
 ModelSource = tuple[Source | None, str | None]  # a source and a variant
 
@@ -73,6 +77,7 @@ def load_models(
     wanted = [_open_families(source, variant, settings, families) for source, variant in sources]
     if calibration:
         _check_model(calibration, list(families.values()), settings)
+    draft = open_draft(settings, list(families.values()))
     chosen_names = dict(zip(wanted, names, strict=False))
     # A decoder's steps are so short that it would lose most of its time to another engine's spinning threads.
     has_decoder = any(isinstance(family, CausalFamily) for family in families.values())
@@ -81,7 +86,7 @@ def load_models(
         models: dict[tuple[Family, ...], LoadedModel] = {}
         for family in families.values():
             name = chosen_names.get((family,), family.location.name)
-            models[family,] = _start(name, family, settings, calibration, shared, started)
+            models[family,] = _start(name, family, settings, calibration, draft, shared, started)
         for key in wanted:
             if key not in models:
                 multilingual, english = (models[family,] for family in key)
@@ -95,7 +100,7 @@ def load_models(
 def start_model(family: Family, settings: Settings) -> LoadedModel:
     """Run a family that is already open, with no calibration."""
     with ExitStack() as started:
-        model = _start(family.location.name, family, settings, None, None, started)
+        model = _start(family.location.name, family, settings, None, None, None, started)
         started.pop_all()
     return model
 
@@ -148,6 +153,7 @@ def _start(
     family: Family,
     settings: Settings,
     calibration: Calibration | None,
+    draft: CausalFamily | None,
     cores: CoreLock | None,
     started: ExitStack,
 ) -> LoadedModel:
@@ -157,10 +163,19 @@ def _start(
     if settings.precision == "adaptive" and settings.device in CPU_DEVICES:
         modes = [replace(settings, device="cpu", precision=precision) for precision in ("int8", "fp32")]
         cores = cores or CoreLock()
-    engines = []
-    for mode in modes:
-        engines.append(_start_engine(family, mode, context, cores))
-        started.callback(engines[-1].close)
+    generates = isinstance(family, CausalFamily) and family.generates
+    with ExitStack() as unowned:  # until the exact engine has started
+        draft_model = None
+        if draft and generates:  # first, so that the other's cache is sized by the memory that is left
+            executor = _open_decoder(draft, modes[0], min(context, draft.max_positions))
+            unowned.callback(executor.close)
+            draft_model = DraftModel(executor, settings.prefix_cache)
+        engines = []
+        for mode in modes:
+            others = [draft_model.executor] if draft_model and mode is modes[-1] else []
+            engines.append(_start_engine(family, mode, context, cores, others))
+            started.callback(engines[-1].close)
+        unowned.pop_all()
     fast, exact = engines[0], engines[-1]
 
     decider = Decider(name, family, fast, settings, context)
@@ -175,21 +190,28 @@ def _start(
         calibration.check(settings.calibration, decider.precision, decider.budgets)
 
     if isinstance(family, CausalFamily) and family.generates:  # on the exact engine, since no token is ever rerun
-        return LoadedModel(decider, TextGenerator(name, family.decoder, family.tokenizer, exact, context))
+        speculation = Speculation.for_executor(exact.executors[0], settings.speculate, draft_model)
+        return LoadedModel(decider, TextGenerator(name, family.decoder, family.tokenizer, exact, context, speculation))
     return LoadedModel(decider)
 
 
-def _start_engine(family: Family, settings: Settings, context: int, cores: CoreLock | None) -> Engine:
-    location = family.location
+def _start_engine(
+    family: Family, settings: Settings, context: int, cores: CoreLock | None, others: Sequence[Executor]
+) -> Engine:
     batcher: PackedBatcher | PagedBatcher
     if isinstance(family, EncoderFamily):
-        batcher = PackedBatcher(open_plan(family.plan, location, settings), settings.scheduling)
+        batcher = PackedBatcher(open_plan(family.plan, family.location, settings), settings.scheduling)
     else:
         assert isinstance(family, CausalFamily)
-        try:
-            [executor] = open_plan(family.trace(context), location, replace(settings, replicas=1))
-        except MemoryError:
-            fix = "lower --context, or use a smaller quantization"
-            raise DeviceError(f"{location.name} is too large for memory; {fix}") from None
+        executor = _open_decoder(family, settings, context)
         batcher = PagedBatcher(executor, settings.scheduling, settings.cache_tokens, settings.prefix_cache)
-    return Engine(batcher, cores if batcher.executors[0].backend == "cpu" else None)
+    return Engine(batcher, cores if batcher.executors[0].backend == "cpu" else None, others)
+
+
+def _open_decoder(family: CausalFamily, settings: Settings, context: int) -> Executor:
+    try:
+        [executor] = open_plan(family.trace(context), family.location, replace(settings, replicas=1))
+    except MemoryError:
+        fix = "lower --context, or use a smaller quantization"
+        raise DeviceError(f"{family.location.name} is too large for memory; {fix}") from None
+    return executor

@@ -38,7 +38,7 @@ _KV_CACHE_METRICS: list[tuple[str, str, Callable[[PagedBatcher], int]]] = [
     ("running_sequences", "Sequences that hold a place in the cache.", PagedBatcher.running),
     ("cache_tokens", "Cache in use, by those and by cached prefixes.", PagedBatcher.cached_tokens),
 ]
-_TOKEN_KINDS = ("prompt", "cached", "completion")
+_TOKEN_KINDS = ("prompt", "cached", "completion", "drafted", "accepted")
 
 
 class _Durations:
@@ -79,7 +79,8 @@ class Metrics(Collector):
             if generation.first_token_at:
                 self._first_tokens.add(generation.first_token_at - arrived)
                 counts = len(generation.prompt), generation.cached_tokens, len(generation.generated)
-                for kind, count in zip(_TOKEN_KINDS, counts, strict=True):
+                drafts = generation.drafted_tokens, generation.accepted_tokens
+                for kind, count in zip(_TOKEN_KINDS, counts + drafts, strict=True):
                     self._tokens[model][kind] += count
 
     def collect(self) -> Iterator[Metric]:

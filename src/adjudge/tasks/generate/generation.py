@@ -18,6 +18,7 @@ from adjudge.generation.results import Completion, FinishReason, Logprob
 from adjudge.generation.sampler import Sampler, largest, log_softmax
 from adjudge.generation.sampling import Sampling
 from adjudge.generation.text import TextStream
+from adjudge.tasks.generate.speculation import Drafter
 
 # A reader's thread takes a core from the kernels, so it is woken no more often than a screen is drawn.
 _WAKE_SECONDS = 0.02
@@ -41,6 +42,7 @@ class Generation(DecodeJob):
         constraint: Constraint | None = None,
         parser: ReplyParser | None = None,
         warnings: Sequence[str] = (),
+        drafter: Drafter | None = None,
     ) -> None:
         super().__init__(prompt, most_tokens, sampling.priority)
         self.warnings = warnings
@@ -49,6 +51,7 @@ class Generation(DecodeJob):
         self.wake: Callable[[], object] | None = None  # a reader's, called when there is news
         self._tokenizer, self._constraint, self._parser = tokenizer, constraint, parser
         self._sampler, self._text = Sampler(sampling, prompt), TextStream(sampling.stop)
+        self._drafter = drafter
         self._alternatives = sampling.logprobs
         self._end_ids = () if sampling.ignore_eos and not constraint else tokenizer.end_ids
         # Special tokens have no text, unless a stop string or the parser looks for it.
@@ -83,7 +86,12 @@ class Generation(DecodeJob):
         elif self.wake and now >= self._wake_at:
             self._wake_at = now + _WAKE_SECONDS
             self.wake()
+        if self._drafter:
+            self._drafter.add(token)
         return token
+
+    def draft(self, most: int, step_tokens: int) -> Sequence[int]:
+        return self._drafter.draft(self, most, step_tokens) if self._drafter else ()
 
     def end(self, error: Exception | None = None) -> None:
         super().end(error)

@@ -21,6 +21,7 @@ from adjudge.generation.sampling import Sampling
 from adjudge.models.decoder import Decoder
 from adjudge.plan.batch import TokenSequence
 from adjudge.tasks.generate.generation import Generation, describe_token
+from adjudge.tasks.generate.speculation import Drafter, Speculation
 
 TextOrIds = str | Sequence[int] | np.ndarray[Any, Any]
 
@@ -31,8 +32,11 @@ class TextGenerator:
     A `Generation` streams its own result, so there is nothing to finish.
     """
 
-    def __init__(self, name: str, decoder: Decoder, tokenizer: Tokenizer, engine: Engine, context: int) -> None:
+    def __init__(
+        self, name: str, decoder: Decoder, tokenizer: Tokenizer, engine: Engine, context: int, speculation: Speculation
+    ) -> None:
         self.name, self.decoder, self.tokenizer, self.engine, self.context = name, decoder, tokenizer, engine, context
+        self._speculation = speculation
         self._grammars = Grammars(tokenizer, decoder.vocabulary_size)
 
     @property
@@ -105,7 +109,8 @@ class TextGenerator:
         self._check_ids(np.array(list(sampling.logit_bias)), "logit_bias")
         room = self.context - len(ids)
         most = room if sampling.max_tokens is None else min(room, sampling.max_tokens)
-        return Generation(ids, sampling, most, self.tokenizer, constraint, parser, warnings)
+        drafter = Drafter(self._speculation, ids) if self._speculation.most_tokens else None
+        return Generation(ids, sampling, most, self.tokenizer, constraint, parser, warnings, drafter)
 
     def _encode(self, text: str, add_special: bool) -> np.ndarray[Any, Any]:
         """Tokenize a prompt. One that is far past the context is refused for its start alone."""
