@@ -41,6 +41,7 @@ lint: .venv-full/installed
 
 verify: .venv-full/installed
 	$(FULL)/pytest -q -raP -m "verify and not gpu"
+	ALL_EXAMPLES=1 $(ONE_THREAD) $(FULL)/pytest -q $(PARALLEL) -m "hypothesis and not verify and not gpu"
 
 bench: .venv-full/peers
 	$(FULL)/python -m benchmarks.cpu

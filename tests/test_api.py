@@ -412,6 +412,7 @@ def test_a_forked_child_is_told_to_load_its_own_model(small):
     assert "load it in each worker process" in refusal and agreements == ["True", "True"]
 
 
+@pytest.mark.full
 def test_memory_levels_off_over_a_long_stream(tmp_path):
     """No text recurs, so every cache fills during the first half."""
     script = """

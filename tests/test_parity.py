@@ -17,10 +17,17 @@ def results(checkpoint, requests, **settings):
 
 
 @pytest.mark.parametrize("isa", supported_isas())
-@pytest.mark.parametrize("name", ["tickets-250", "edge-cases"])
-def test_tiny_stand_in(tiny, name, isa, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [
+        ("tickets-250", 10),
+        ("edge-cases", 10),
+        *(pytest.param(name, None, marks=pytest.mark.full) for name in ("tickets-250", "edge-cases")),
+    ],
+)
+def test_tiny_stand_in(tiny, name, count, isa, monkeypatch):
     monkeypatch.setenv("ADJUDGE_ISA", isa)
-    recorded.largest_difference(results(tiny, recorded.requests(name)), name, tiny)
+    recorded.largest_difference(results(tiny, recorded.requests(name)[:count]), name, tiny)
 
 
 def test_reference_backend(tiny, monkeypatch):

@@ -13,6 +13,8 @@ from tests.checkpoint.helpers import INDEX, WEIGHTS, shard
 from tests.checkpoint.hub_user import User
 from tests.checkpoint.mock_hub import commit_of
 
+pytestmark = pytest.mark.full  # each test starts processes
+
 LAYA = "convaiinnovations/laya"
 AGENT, CONFIGS = (
     "rl_agent_config.json",
@@ -36,13 +38,13 @@ def hub(hub, small):
     return hub
 
 
-@pytest.fixture(params=["Hugging Face", pytest.param("ModelScope", marks=pytest.mark.full)])
+@pytest.fixture(params=["Hugging Face", "ModelScope"])
 def user(request, tmp_path, hub):
     return User(tmp_path, hub, modelscope=request.param == "ModelScope")
 
 
 hugging_face_only = pytest.mark.parametrize("user", ["Hugging Face"], indirect=True)
-modelscope_only = pytest.mark.parametrize("user", [pytest.param("ModelScope", marks=pytest.mark.full)], indirect=True)
+modelscope_only = pytest.mark.parametrize("user", ["ModelScope"], indirect=True)
 
 
 def test_only_the_needed_files_are_downloaded_and_then_work_offline(hub, user):

@@ -4,7 +4,7 @@ import json
 import unicodedata
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
@@ -18,6 +18,7 @@ from tests.checkpoint.gguf_files import write_gguf
 from tests.checkpoint.helpers import edit_json, refused
 from tests.support import llama_cpp
 from tests.support.decoders import PLAIN_ADDED_TOKENS, SPECIAL_TOKENS, TOKENS, write_tokenizer
+from tests.support.properties import examples
 
 PIECES = [
     " the",
@@ -199,7 +200,7 @@ def test_smollm2_from_the_converter_agrees_with_the_original(tmp_path):
     )
     assert [(each.template.render(HELLO), each.end_ids) for each in vocabularies] == [(prompt, {0, 2})] * 2
 
-    @settings(max_examples=1000)
+    @examples(1000)
     @given(texts(*MARKERS))
     def agree(text):
         assert [list(each.encode(text, add_special=True)) for each in vocabularies] == [original.encode(text).ids] * 2
@@ -222,7 +223,7 @@ def test_llama_2s_pieces_agree_with_sentencepiece():
     model.normalizer_spec.name, model.normalizer_spec.remove_extra_whitespaces = "identity", False
     original, vocabulary = SentencePieceProcessor(model_proto=model.SerializeToString()), from_file(path)
 
-    @settings(max_examples=1000)
+    @examples(1000)
     @given(texts("====", "....", "aaaaa", "-----"))
     def agree(text):
         ids = vocabulary.encode(text, add_special=True)

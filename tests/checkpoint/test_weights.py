@@ -4,7 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.numpy import load_file
 
@@ -20,6 +20,7 @@ from tests.checkpoint.helpers import (
     shard,
     split_weights,
 )
+from tests.support.properties import examples
 
 WQKV = "encoder.layers.1.attn.Wqkv.weight"
 
@@ -81,7 +82,7 @@ def assert_refused_or_unchanged(mutable, file):
         assert WEIGHTS in str(error) and len(str(error).splitlines()) == 1
 
 
-@settings(max_examples=150)
+@examples(150)
 @given(data=st.data(), field=FIELDS)
 def test_no_change_to_a_header_entry_changes_the_answers(mutable, data, field):
     (header, body), (key, value) = split_weights(mutable[1]), field
@@ -90,7 +91,7 @@ def test_no_change_to_a_header_entry_changes_the_answers(mutable, data, field):
     assert_refused_or_unchanged(mutable, join_weights(header, body))
 
 
-@settings(max_examples=150)
+@examples(150)
 @given(data=st.data(), byte=st.integers(0, 255))
 def test_no_change_to_a_header_byte_changes_the_answers(mutable, data, byte):
     file = bytearray(mutable[1])

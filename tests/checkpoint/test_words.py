@@ -3,12 +3,13 @@
 import json
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers
 
 from adjudge.checkpoint.text import words
 from tests.decisions.helpers import metaspace_laya
+from tests.support.properties import examples
 from tests.support.recorded import requests
 
 PIECES = [
@@ -41,7 +42,7 @@ def encoders(request, tiny, tmp_path_factory):
     return by_words, whole
 
 
-@settings(max_examples=500)
+@examples(500)
 @given(TEXTS)
 def test_any_text_has_the_librarys_tokens(encoders, text):
     by_words, whole = encoders

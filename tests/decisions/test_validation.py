@@ -4,7 +4,7 @@ import json
 from functools import reduce
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import adjudge
@@ -12,6 +12,7 @@ from adjudge import RequestError
 from adjudge.decisions.strict_json import parse_json
 from tests.checkpoint.helpers import refused
 from tests.decisions.helpers import ask, choice, noul, score
+from tests.support.properties import examples
 
 NAN, SURROGATE = float("nan"), "caf\udce9"
 CYCLE = []
@@ -180,7 +181,7 @@ CONTROLS = st.dictionaries(
 )
 
 
-@settings(max_examples=200)
+@examples(200)
 @given(state=VALUES, question=QUESTIONS, controls=CONTROLS)
 def test_any_json_is_answered_or_refused_in_a_line(model, state, question, controls):
     body = {"state": state, "questions": {"q": question}, "allow_truncation": True, **controls}

@@ -11,6 +11,8 @@ from tests.server.process import Server
 from tests.support import commands
 from tests.support.decoders import random_decider, random_decoder
 
+pytestmark = pytest.mark.full  # each test starts processes
+
 BODY = {"state": {"text": "I was charged twice."}, "questions": {"team": choice(["billing", "sales"]), "spam": noul()}}
 
 

@@ -1,7 +1,7 @@
 """The tokens that a model reads, for both kinds of tokenizer and both option layouts."""
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
@@ -13,6 +13,7 @@ from adjudge.loading.families import open_encoder
 from tests.decisions.helpers import choice, metaspace_laya, noul
 from tests.models.oracles import official_agent
 from tests.support.checkpoints import random_laya
+from tests.support.properties import examples
 
 
 def prompt_of(family, body):
@@ -134,7 +135,7 @@ def official_row(agent, state, question, **budgets):
 
 
 @pytest.mark.full
-@settings(max_examples=400)
+@examples(400)
 @given(state=CONTENT | st.lists(TEXT), question=questions(), budgets=BUDGETS)
 def test_rows_equal_the_official_runtimes(both, state, question, budgets):
     (family, agent), body = both, {"state": state, "questions": {"q": question}, **budgets}

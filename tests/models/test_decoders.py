@@ -5,7 +5,7 @@ import json
 import gguf
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 
@@ -18,6 +18,7 @@ from adjudge.models.decoders.rope import RopeConfig
 from adjudge.plan.ops import CachedAttention, Linear, RowKind
 from tests.models.running import IDS, logits, opened, stepper
 from tests.support.decoders import ARCHITECTURES, random_decoder
+from tests.support.properties import examples
 
 HOSTILE = [0, -1, 1, 3, 2**24, 2**31, 1e-30, 1e30, 0.5, float("nan"), float("inf"), "x\n", True, [1], [True]]
 
@@ -225,7 +226,7 @@ def loads_or_is_refused(path):
 
 
 @pytest.mark.filterwarnings("error")
-@settings(max_examples=400)
+@examples(400)
 @given(st.data())
 def test_hostile_configs(folders, tmp_path_factory, data):
     architecture, values = data.draw(st.sampled_from(list(ARCHITECTURES))), st.sampled_from([*HOSTILE, None, {}])
@@ -239,7 +240,7 @@ def test_hostile_configs(folders, tmp_path_factory, data):
 
 
 @pytest.mark.filterwarnings("error")
-@settings(max_examples=300)
+@examples(300)
 @given(
     st.sampled_from([config.gguf_architecture for config in decoder_architectures().values()]),
     st.dictionaries(st.sampled_from([*SETTINGS, *ROPE_SETTINGS]), st.sampled_from([*HOSTILE, None]), max_size=3),

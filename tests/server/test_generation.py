@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import adjudge
@@ -15,6 +15,7 @@ from tests.server.mutation import mutated
 from tests.server.process import Server, read_response, wait_until
 from tests.support import reciting
 from tests.support.decoders import random_decoder
+from tests.support.properties import examples
 from tests.support.reciting import say
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
@@ -291,7 +292,7 @@ BODIES = {
 }
 
 
-@settings(max_examples=200)
+@examples(200)
 @given(st.sampled_from(list(BODIES)), st.data())
 def test_a_nearly_valid_body_is_answered_or_refused_and_never_a_server_error(both, route, data):
     body = mutated(BODIES[route], data)

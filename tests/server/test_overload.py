@@ -12,6 +12,8 @@ from tests.server.gated import POISON
 from tests.server.process import ADJUDGE, Server, http_request, read_response, wait_until, with_short_timeout
 from tests.support.recorded import assert_same_answer
 
+pytestmark = pytest.mark.full  # each test starts processes
+
 
 def claim(words, **fields):
     """The more words, the longer its row."""

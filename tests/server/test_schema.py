@@ -5,15 +5,16 @@ import subprocess
 import sys
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.server.bodies import ROUTES, on_every_route
 from tests.server.mutation import mutated
 from tests.server.process import Server
+from tests.support.properties import examples
 
 
-@settings(max_examples=300)
+@examples(300)
 @given(st.sampled_from(ROUTES), st.data())
 def test_a_nearly_valid_body_is_answered_or_refused_and_never_a_server_error(server, route, data):
     assert server.post(route, json.dumps(mutated(on_every_route()[route], data))).status in (200, 400)
