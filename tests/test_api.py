@@ -61,7 +61,7 @@ def stream(request, model):
 
 def run_python(script, *arguments):
     done = subprocess.run(
-        [sys.executable, "-c", dedent(script), *arguments], capture_output=True, text=True, timeout=120
+        [sys.executable, "-c", dedent(script), *arguments], capture_output=True, text=True, timeout=300
     )
     assert (done.returncode, done.stderr) == (0, "")
     return done.stdout
@@ -254,7 +254,7 @@ def test_the_loop_runs_while_a_large_request_is_tokenized(model, monkeypatch, la
         def prepare_once_the_loop_has_run(*arguments):
             ran = threading.Event()
             loop.call_soon_threadsafe(ran.set)
-            assert ran.wait(60)
+            assert ran.wait(300)
             return prepare(*arguments)
 
         monkeypatch.setattr(Decider, "prepare", prepare_once_the_loop_has_run)

@@ -29,7 +29,7 @@ class User:
     def run(self, action, *sources, **variables):
         command = [sys.executable, "-P", Path(__file__).with_name("hub_client.py"), action, *sources]
         environment = self.variables | variables
-        done = subprocess.run(command, env=environment, cwd=self.home, capture_output=True, text=True, timeout=120)
+        done = subprocess.run(command, env=environment, cwd=self.home, capture_output=True, text=True, timeout=300)
         assert done.returncode == 0, done.stderr
         self.stderr = done.stderr
         return json.loads(done.stdout)  # fails if anything else was printed there

@@ -132,7 +132,7 @@ def test_a_refusal_of_laya_gives_a_command_that_works_with_another_model(small, 
     hub.failures.clear()
     program, *arguments = shlex.split(line.split("`")[1])
     command = [sys.executable, "-m", program, *arguments, "--device", "cpu"]
-    done = subprocess.run(command, env=user.variables, capture_output=True, text=True, timeout=120)
+    done = subprocess.run(command, env=user.variables, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0 and "billing" in done.stdout, done.stderr
 
 

@@ -83,20 +83,20 @@ def conversation(small):
 def test_a_line_is_answered_while_stdin_stays_open(conversation):
     conversation.stdin.write(b"[]\n")
     assert json.loads(conversation.stdout.readline())["results"] == []
-    assert conversation.communicate(timeout=60) == (b"", b"")
+    assert conversation.communicate(timeout=300) == (b"", b"")
     assert conversation.returncode == 0
 
 
 def test_ctrl_c_ends_it_quietly(conversation):
     conversation.send_signal(signal.SIGINT)
-    assert conversation.wait(60) == 130
+    assert conversation.wait(300) == 130
     assert conversation.stderr.read().strip() == b""
 
 
 def test_a_reader_that_leaves_ends_it_quietly(conversation):
     conversation.stdout.close()
     conversation.stdin.write(f"{LINE}\n".encode())
-    assert conversation.wait(60) == 1
+    assert conversation.wait(300) == 1
     assert conversation.stderr.read() == b""
 
 

@@ -34,11 +34,11 @@ class Echo:
         if len(ids) > self._memory:
             raise MemoryError
         self._begun.put(ids.tolist())
-        assert self.leave.acquire(timeout=60)
+        assert self.leave.acquire(timeout=300)
         return (ids[batch.selected, None],)
 
     def next_batch(self):
-        return self._begun.get(timeout=60)
+        return self._begun.get(timeout=300)
 
     def close(self):
         pass

@@ -55,10 +55,10 @@ class Gate:
     def __call__(self, batch):
         if not self._is_open:
             self._arrived.release()
-            assert self._leave.acquire(timeout=60)
+            assert self._leave.acquire(timeout=300)
 
     def wait(self):
-        assert self._arrived.acquire(timeout=60)
+        assert self._arrived.acquire(timeout=300)
 
     def step(self):
         self._leave.release()

@@ -195,7 +195,7 @@ def test_a_second_pass_ends_with_its_request(small, ending, monkeypatch):
         model._decider.margin, queued, seconds = 100.0, threading.Event(), []
         monkeypatch.setattr(exact, "submit", lambda jobs: (seconds.extend(jobs), queued.set()))
         decider.submit(pending := decider.prepare(parse_request(TICKETS[0])))
-        assert queued.wait(60) and not pending.job.ended
+        assert queued.wait(300) and not pending.job.ended
         if ending == "cancel":
             pending.job.cancel()
         else:

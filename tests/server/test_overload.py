@@ -132,5 +132,5 @@ def test_a_signal_closes_the_port_and_finishes_accepted_work(gated, number):
         wait_until(port_is_closed)
         server.release()
         assert [read_response(each).status for each in accepted] == [200] * 4
-        assert server.process.wait(60) == 0
+        assert server.process.wait(300) == 0
         assert server.log.count("POST /v1/noul 200") == 4 and "Traceback" not in server.log

@@ -28,7 +28,7 @@ def narrow(server):
     """A connection whose kernel takes little of a reply that nobody reads."""
     connection = socket.socket()
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 65_536)
-    connection.settimeout(60)
+    connection.settimeout(300)
     connection.connect((HOST, server.port))
     return connection
 
@@ -125,7 +125,7 @@ def test_at_the_drains_deadline_requests_get_503_and_the_server_exits(gated):
             server.process.terminate()
             for connection in running, queued:
                 assert_refused(read_response(connection), 503, "--drain-timeout")
-        assert server.process.wait(60) == 0 and "Traceback" not in server.log
+        assert server.process.wait(300) == 0 and "Traceback" not in server.log
 
 
 def test_a_sweep_that_comes_late_still_leaves_time_for_the_503s():

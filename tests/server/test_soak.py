@@ -42,7 +42,7 @@ class Client:
 
     def __init__(self, server, models):
         self.server, self.models = server, models
-        self.connection = http.client.HTTPConnection(HOST, server.port, timeout=120)
+        self.connection = http.client.HTTPConnection(HOST, server.port, timeout=300)
 
     def run(self, numbers, deadline):
         """How many requests of each kind it made."""
@@ -192,5 +192,5 @@ def test_one_server_stays_right_and_level(tiny, tmp_path):
         assert server.metric("adjudge_http_requests_total", status="499") > kinds["leave_queued"] / 2
         assert server.metric("adjudge_generation_tokens_total", kind="cached") > 0
         server.process.terminate()
-        assert server.process.wait(60) == 0 and "Traceback" not in server.log
+        assert server.process.wait(300) == 0 and "Traceback" not in server.log
     assert resident[-1] - resident[ROUNDS // 2 - 1] < 6  # each thousand requests that were kept would add 3

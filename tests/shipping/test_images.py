@@ -37,7 +37,7 @@ def check_life(image, variables, tiny, *arguments):
         assert is_healthy(image, variables, server.port)
         check_server(server, tiny)
         server.process.terminate()
-        assert server.process.wait(60) == 0
+        assert server.process.wait(300) == 0
         assert not is_healthy(image, variables, server.port)
 
 

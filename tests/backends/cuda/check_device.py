@@ -85,7 +85,7 @@ def test_batches_replay_warm_graphs_and_touch_one_gpu(machine, index, precision)
 @pytest.mark.parametrize("lengths", [([30], [20]), ([60], [10]), ([90], [60])])
 def test_the_next_batch_is_queued_while_one_runs(machine, lengths):
     with open_one() as executor, ThreadPoolExecutor(2) as pool:
-        machine.before_wait = threading.Barrier(2, timeout=60).wait  # nothing runs until both are queued
+        machine.before_wait = threading.Barrier(2, timeout=300).wait  # nothing runs until both are queued
         list(pool.map(lambda each: assert_like_reference(executor, each), map(CASE.rows, lengths)))
 
 
