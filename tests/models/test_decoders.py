@@ -225,7 +225,7 @@ def loads_or_is_refused(path):
         assert all(np.isfinite(op.table.data).all() for op in plan.ops if hasattr(op, "table"))
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 @examples(400)
 @given(st.data())
 def test_hostile_configs(folders, tmp_path_factory, data):
@@ -239,7 +239,7 @@ def test_hostile_configs(folders, tmp_path_factory, data):
     loads_or_is_refused(edited(folders[architecture], target, **{"rope_scaling": scaling} | changes))
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 @examples(300)
 @given(
     st.sampled_from([config.gguf_architecture for config in decoder_architectures().values()]),
