@@ -128,8 +128,10 @@ def test_weights_that_are_not_numbers_give_an_error_and_no_answer(folder, name):
 @pytest.mark.parametrize("misalignment", [1, 2, 7])
 def test_tensors_may_start_at_any_byte(small, folder, dtype, misalignment):
     edit_weights(folder, {name: values.astype(dtype) for name, values in load_file(small / WEIGHTS).items()})
+    aligned = answers(folder)
     (folder / WEIGHTS).write_bytes(join_weights(*split_weights((folder / WEIGHTS).read_bytes()), misalignment))
-    assert answers(folder) == answers(small)
+    assert answers(folder) == aligned
+    assert answers(folder, precision="fp32") == answers(small, precision="fp32")  # which is alike for every format
 
 
 def test_shards_give_the_same_answers(small, folder):

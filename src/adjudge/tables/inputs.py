@@ -111,7 +111,7 @@ def read_questions(path: Path) -> tuple[Question, ...]:
     """An object of questions by id, or a whole request that holds one."""
     content = read_json(path)
     inner = content.get("questions") if isinstance(content, dict) else None
-    if isinstance(inner, dict) and not isinstance(inner.get("type"), str):
+    if isinstance(content, dict) and isinstance(inner, dict) and not isinstance(inner.get("type"), str):
         for warning in unknown_keys(content, frozenset(["questions", "state", "model", "id"]), str(path)):
             log.warning("%s", warning)
         content = inner

@@ -1,7 +1,7 @@
 """Products with weights as they are stored: for linear ops, for heads, and for experts.
 
 A tile of one row is plain float32 arithmetic in every precision, since reading the weights takes longer than that.
-Larger tiles sum as `product.py` explains.
+Larger tiles sum as `gemm.py` explains.
 """
 
 # mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
