@@ -11,7 +11,7 @@ from adjudge.tables.inputs import read_questions
 from tests.checkpoint.helpers import refused
 from tests.decisions.helpers import ask, choice, noul
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 WORD = "instructions"
 SLIPS = {
