@@ -128,6 +128,12 @@ class Fetcher {
   int vectors_, left_, pace_;
 };
 
+int mean_rows(GemmGroup group) {
+  int64_t total = 0;
+  for (int i = 0; i < group.count; ++i) total += group.items[i].out.rows;
+  return total / group.count;
+}
+
 struct LaneWorkspace {
   Vec staged[kMostVectors * kStagedVecs];
   Vec sums[(kMostRunTokens + kMostUnitTokens) * kMostVectors];
@@ -176,12 +182,6 @@ class LaneGemm {
   }
 
  private:
-  static int mean_rows(GemmGroup group) {
-    int64_t total = 0;
-    for (int i = 0; i < group.count; ++i) total += group.items[i].out.rows;
-    return total / group.count;
-  }
-
   // Short enough for the cache, and to keep every thread busy.
   int run_tokens(GemmGroup group) const {
     const int token_bytes = kernels_.prepare ? slices_ * kernels_.prepared_bytes : depth_ * sizeof(float);
@@ -284,9 +284,12 @@ class LaneGemm {
   char* prepared_;  // [slices][rows][prepared_bytes]
 };
 
-Microkernels microkernels_for(Format format, bool integer, [[maybe_unused]] const Context& context) {
+Microkernels microkernels_for(Format format, bool integer, [[maybe_unused]] int rows,
+                              [[maybe_unused]] const Context& context) {
 #if defined(ISA_AVX512) && defined(HAS_AMX)
-  if (integer && context.extension == Extension::amx) return amx_integer_microkernels(format);
+  // A tile costs as much as a full one, so VNNI is faster for a speculative step or a few streams.
+  if (integer && context.extension == Extension::amx && rows > 2 * kMostUnitTokens)
+    return amx_integer_microkernels(format);
   if (context.arithmetic >= Arithmetic::bf16)
     return bf16_microkernels(format, context.arithmetic == Arithmetic::compensated);
 #elif defined(ISA_NEON) && defined(HAS_I8MM)
@@ -307,7 +310,7 @@ void lane_gemm(const Input& input, GemmGroup group, const Context& context, Gemm
 #ifdef WITHOUT_DOTS
   if (integer && context.extension == Extension::none) return WITHOUT_DOTS::lane_gemm(input, group, context, upcoming);
 #endif
-  const Microkernels kernels = microkernels_for(format, integer, context);
+  const Microkernels kernels = microkernels_for(format, integer, mean_rows(group), context);
   LaneGemm(kernels, input, group, context, upcoming).run();
 }
 
