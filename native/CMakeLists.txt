@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.18)
 project(adjudge_kernels LANGUAGES CXX)
 
 set(ADJUDGE_SANITIZE "" CACHE STRING "For tests: the sanitizers to build with, such as address,undefined or thread")
+set(ADJUDGE_SANITIZE_LEVEL -O1 CACHE STRING "For tests: how far a sanitized build is optimised")
 option(ADJUDGE_EMULATE_AVX512 "For tests: build the AVX-512 and AMX kernels so that they run on an AVX2 machine" OFF)
 option(ADJUDGE_RUNNER "For tests: also build a program that runs plans for another process" OFF)
 
@@ -20,7 +21,7 @@ find_package(Threads REQUIRED)
 add_compile_options(-Wall -Wextra -Wno-psabi -ffp-contract=off -fno-math-errno)
 include_directories(.)
 if(ADJUDGE_SANITIZE)
-  add_compile_options(-O1 -g1 -fsanitize=${ADJUDGE_SANITIZE} -fno-sanitize-recover=all)
+  add_compile_options(${ADJUDGE_SANITIZE_LEVEL} -g1 -fsanitize=${ADJUDGE_SANITIZE} -fno-sanitize-recover=all)
   add_link_options(-fsanitize=${ADJUDGE_SANITIZE})
 endif()
 

@@ -1,4 +1,5 @@
 import signal
+import zlib
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -19,9 +20,23 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--sample", type=int, metavar="N", help="treat every test as if it were marked sampled(N)")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Under xdist a file's tests go to one worker, so that its servers and builds are made once."""
+    """Leaves repetitions to `make verify`. Under xdist, a file's tests share one worker, and so its servers."""
+    kept = set()
+    for item in items:
+        marker = item.get_closest_marker("sampled")
+        one_in = marker.args[0] if marker else config.getoption("--sample")
+        if not one_in or item.get_closest_marker("verify"):
+            continue
+        test = item.nodeid.partition("[")[0]
+        if test in kept and zlib.crc32(item.name.encode()) % one_in:
+            item.add_marker(pytest.mark.verify)
+        kept.add(test)
     if hasattr(config, "workerinput"):
         for item in items:
             if not item.get_closest_marker("xdist_group"):

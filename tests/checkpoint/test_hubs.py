@@ -13,7 +13,7 @@ from tests.checkpoint.helpers import INDEX, WEIGHTS, shard
 from tests.checkpoint.hub_user import User
 from tests.checkpoint.mock_hub import commit_of
 
-pytestmark = pytest.mark.full  # each test starts processes
+pytestmark = [pytest.mark.full, pytest.mark.sampled(3)]  # each test starts processes
 
 LAYA = "convaiinnovations/laya"
 AGENT, CONFIGS = (

@@ -33,7 +33,9 @@ def run_tests(*selection, **environment):
     assert subprocess.run(command, cwd=ROOT, env=os.environ | environment).returncode == 0
 
 
-def run_suite_through(runner, wanted, **environment):
+def run_suite_through(runner, wanted, sample=1, **environment):
     """The tests of ops that match `wanted`, with plans run by the command `runner`."""
     plugin = "-p", "tests.support.foreign_kernels"
-    run_tests(*plugin, *SUITE, "-k", wanted, ADJUDGE_RUNNER=shlex.join(map(str, runner)), **environment)
+    run_tests(
+        *plugin, f"--sample={sample}", *SUITE, "-k", wanted, ADJUDGE_RUNNER=shlex.join(map(str, runner)), **environment
+    )

@@ -21,13 +21,17 @@ def runtime_library(name):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="preloads GCC's sanitizer runtime")
-def test_kernels_under_asan_and_ubsan(tmp_path):
+@pytest.mark.parametrize(("level", "sample"), [("-O0", 6), pytest.param("-O1", 1, marks=pytest.mark.verify)])
+def test_kernels_under_asan_and_ubsan(tmp_path, level, sample):
+    """Optimising takes longer than a sample of the tests takes without it."""
+    options = "-DADJUDGE_SANITIZE=address,undefined", "-DCMAKE_CXX_COMPILER=g++", f"-DADJUDGE_SANITIZE_LEVEL={level}"
     run_tests(
+        f"--sample={sample}",
         "tests/backends/cpu/test_ops.py",
         "tests/backends/cpu/test_bf16.py",
         "tests/checkpoint/test_weights.py",
         "tests/test_parity.py::test_answers_have_the_same_bits_alone_in_any_batch_and_on_any_thread_count",
-        ADJUDGE_KERNELS=build(tmp_path, "-DADJUDGE_SANITIZE=address,undefined", "-DCMAKE_CXX_COMPILER=g++"),
+        ADJUDGE_KERNELS=build(tmp_path, *options),
         LD_PRELOAD=f"{runtime_library('libasan.so')} {runtime_library('libstdc++.so')}",
         ASAN_OPTIONS="detect_leaks=0",  # Python frees little at exit
     )
@@ -130,9 +134,9 @@ def arm_runner(request, tmp_path_factory):
         ("max", "portable neon dotprod i8mm", f"i8mm and {INTEGER_TESTS}"),
     ],
 )
-def test_arm_kernels_under_qemu(arm_runner, tmp_path, processor, sets, wanted):
+def test_arm_kernels_under_qemu(request, arm_runner, tmp_path, processor, sets, wanted):
     """Each on a processor that has nothing newer, so a stray instruction faults. The sets share their float kernels."""
     command = ["qemu-aarch64", "-cpu", processor, str(arm_runner)]
     (memory := tmp_path / "memory").write_bytes(bytes(64))
     assert subprocess.check_output([*command, memory], input="", text=True).split()[1:] == sets.split()
-    run_suite_through(command, wanted)
+    run_suite_through(command, wanted, sample=3 if "-O1" in request.node.name else 1)

@@ -10,7 +10,7 @@ from tests.support import recorded
 @pytest.mark.parametrize("precision", [pytest.param("fp32", marks=pytest.mark.verify), "compensated"])
 @pytest.mark.parametrize(
     ("name", "count"),
-    [("tickets-250", 2), ("edge-cases", 2), pytest.param("tickets-250", 6, marks=pytest.mark.verify)],
+    [("edge-cases", 2), pytest.param("tickets-250", 6, marks=pytest.mark.verify)],
 )
 def test_tiny_stand_in(tiny, name, count, precision, monkeypatch):
     truncating_dot.install(monkeypatch)

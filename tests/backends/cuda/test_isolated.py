@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 
 full, verify = pytest.mark.full, pytest.mark.verify
+SAMPLE = "--sample", "5", "-m", "not verify"
 by_tier = pytest.mark.parametrize(
-    "tier", [pytest.param("not verify", marks=full), pytest.param("verify", marks=verify)]
+    "selection", [pytest.param(SAMPLE, marks=full, id="a sample"), pytest.param((), marks=verify, id="all")]
 )
 
 
@@ -23,30 +24,32 @@ def run(file, *selection, interpreted):
 
 
 @by_tier
-def test_the_gpu_tests_pass_on_the_interpreter(tier):
-    run("test_gpu.py", "-m", tier, interpreted=True)
+def test_the_gpu_tests_pass_on_the_interpreter(selection):
+    run("test_gpu.py", *selection, interpreted=True)
 
 
 @by_tier
-def test_the_gpu_tests_of_decoders_pass_on_the_interpreter(tier):
-    run("test_gpu_decoders.py", "-m", tier, interpreted=True)
+def test_the_gpu_tests_of_decoders_pass_on_the_interpreter(selection):
+    run("test_gpu_decoders.py", *selection, interpreted=True)
 
 
 @by_tier
-def test_interpreted_answers_are_the_official_runtimes(tier):
-    run("check_parity.py", "-m", tier, interpreted=True)
+def test_interpreted_answers_are_the_official_runtimes(selection):
+    run("check_parity.py", *selection, interpreted=True)
 
 
-@full
-def test_graphs_streams_and_memory_on_fake_gpus():
-    run("check_device.py", interpreted=True)
+@by_tier
+def test_graphs_streams_and_memory_on_fake_gpus(selection):
+    run("check_device.py", *selection, interpreted=True)
 
 
 @pytest.mark.parametrize(
     "target",
     [
-        pytest.param("sm_90", marks=full),
-        *(pytest.param(f"sm_{capability}", marks=verify) for capability in (75, 80, 100, 120)),
+        pytest.param(
+            "sm_90 and (compensated and every_kernel or test_decoder_kernels or notice)", marks=full, id="a sample"
+        ),
+        *(pytest.param(f"sm_{capability}", marks=verify) for capability in (75, 80, 90, 100, 120)),
         pytest.param("more", marks=verify),  # of a decoder's formats and heads
     ],
 )

@@ -34,17 +34,20 @@ def run(executor, rows):
     return unpack(executor.plan, batch := pack(executor.plan, rows), executor.run(batch))
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", op_cases.CASES)
 def test_op_matches_the_reference(open_shared, name):
     op_cases.check(name, open_shared)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", SAMPLE)
 def test_fp16_is_within_its_rounding(open_shared, name):
     op_cases.check(name, partial(open_shared, precision="fp16"), TOLERANCES["fp16"])
 
 
 @pytest.mark.usefixtures("_gpu_tile")
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", SAMPLE)
 def test_each_gpu_tile(open_shared, name):
     op_cases.check(name, open_shared)
