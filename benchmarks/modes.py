@@ -91,17 +91,17 @@ def compare_lengths(size: str, precision: str, threads: int, rounds: int) -> Non
     words = " ".join(str(ticket["state"]) for ticket in recorded.requests("tickets-250")).split() * 4
     question = {"q": {"type": "noul", "instructions": "The customer wants a refund."}}
     rates = defaultdict(list)
-    with adjudge.load(
-        standin(size), device="cpu", precision=precision, threads=threads, allow_truncation=True
-    ) as model:
-        model.decide("warm", question)
-        for _ in range(rounds):
-            for tokens in _STATE_TOKENS:
+    settings = {"device": "cpu", "precision": precision, "threads": threads, "allow_truncation": True}
+    with ExitStack() as stack:
+        models = {n: stack.enter_context(adjudge.load(standin(size), max_len=n, **settings)) for n in _STATE_TOKENS}
+        for _ in range(rounds + 1):
+            for tokens, model in models.items():
+                state = " ".join(words[:tokens])
                 start = time.perf_counter()
                 for _ in range(_STATE_TOKENS[-1] // tokens):
-                    assert model.decide(" ".join(words), question, max_len=tokens).usage.input_tokens == tokens
+                    assert model.decide(state, question).usage.input_tokens == tokens
                 rates[tokens].append(_STATE_TOKENS[-1] / (time.perf_counter() - start))
-    short, long = rates.values()
+    short, long = (rate[1:] for rate in rates.values())  # the first round warms up
     kept = statistics.median(map(float.__truediv__, long, short))
     print_row([size, precision, *(f"{statistics.median(rate):,.0f}" for rate in (short, long)), f"{kept:.0%}"])
 

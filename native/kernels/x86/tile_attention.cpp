@@ -2,6 +2,9 @@
 //
 // Scores are keys times queries, and the result is transposed values times shares. So a tile of scores becomes the
 // second operand of the next product without moving between lanes.
+//
+// Keys and queries are two bf16 parts each, with three products. The exponential magnifies their rounding, and with one
+// part it moved `large`'s probabilities as much as all the GEMMs together.
 #include "kernels/attention.h"
 #include "kernels/functions.h"
 #include "kernels/x86/token_tiles.h"
@@ -34,22 +37,24 @@ INLINE Vec rough_exp2(Vec x) {
 #endif
 }
 
-// sums [32 rows][kPanelRows] = or += two tiles of `left` times two of `right`, over some steps. The stride counts
-// tiles.
-INLINE void multiply(const TileData* left, ptrdiff_t left_stride, const TileData* right, int steps, float* sums,
-                     bool add) {
+// Adds two tiles of `left` times two of `right` to the sums. A null side is the one that is loaded already.
+INLINE void multiply(const TileData* left, const TileData* right) {
+  if (left) stream_tile<4>(left, sizeof(Bits));
+  if (right) load_tile<6>(right, sizeof(Bits));
+  multiply_bf16_tiles<0, 4, 6>();
+  if (right) load_tile<7>(right + 1, sizeof(Bits));
+  multiply_bf16_tiles<1, 4, 7>();
+  if (left) stream_tile<5>(left + 1, sizeof(Bits));
+  multiply_bf16_tiles<2, 5, 6>();
+  multiply_bf16_tiles<3, 5, 7>();
+}
+
+// sums [32 rows][kPanelRows] = or += what step(i) multiplies, for each i below `steps`.
+template <class Step>
+INLINE void sum_steps(int steps, float* sums, bool add, const Step& step) {
   const auto place = [&](int tile) { return sums + tile / 2 * kTileRows * kPanelRows + tile % 2 * kLanes; };
   for_constants<4>([&]<int kSums>() { add ? load_tile<kSums>(place(kSums), kScoreStride) : zero_tile<kSums>(); });
-  for (int step = 0; step < steps; ++step, left += left_stride, right += 2) {
-    stream_tile<4>(left, sizeof(Bits));
-    load_tile<6>(right, sizeof(Bits));
-    multiply_bf16_tiles<0, 4, 6>();
-    load_tile<7>(right + 1, sizeof(Bits));
-    multiply_bf16_tiles<1, 4, 7>();
-    stream_tile<5>(left + 1, sizeof(Bits));
-    multiply_bf16_tiles<2, 5, 6>();
-    multiply_bf16_tiles<3, 5, 7>();
-  }
+  for (int i = 0; i < steps; ++i) step(i);
   for_constants<4>([&]<int kSums>() { store_tile<kSums>(place(kSums), kScoreStride); });
 }
 
@@ -64,7 +69,7 @@ class TileHead {
  public:
   static size_t floats(const Op& op, int tokens) {
     const size_t width = AttentionTask::padded_size(op);
-    return (kPanelRows + kPanelRows / 2 + kPanelRows + round_up(tokens, kGroupKeys)) * width;
+    return (3 * kPanelRows + round_up(tokens, kGroupKeys) * 3 / 2) * width;
   }
 
   static void run(const AttentionTask& task, float* memory) {
@@ -85,7 +90,7 @@ class TileHead {
         features_(reinterpret_cast<Vec*>(memory)),
         mixed_(memory + kPanelRows * width_),
         queries_(reinterpret_cast<TileData*>(mixed_ + kPanelRows * width_)),
-        groups_(queries_ + 2 * steps_) {
+        groups_(queries_ + 4 * steps_) {
     const KeyRange range(task, task.first_row, task.end_row);
     first_group_ = group_of(range.first);
     for (int group = first_group_; group <= group_of(range.end - 1); ++group) pack_group(group);
@@ -94,9 +99,9 @@ class TileHead {
   INLINE int group_of(int token) const { return (token - task_.first_token) / kGroupKeys; }
   INLINE int first_key(int group) const { return task_.first_token + group * kGroupKeys; }
 
-  // A group is its keys as [steps][2 tiles of keys], and then its values as [steps][2 tiles of components].
-  INLINE TileData* keys(int group) const { return groups_ + ptrdiff_t(group - first_group_) * 4 * steps_; }
-  INLINE TileData* values(int group) const { return keys(group) + 2 * steps_; }
+  // A group is its keys, as `pack` writes them, and then its values as [steps][2 tiles of components].
+  INLINE TileData* keys(int group) const { return groups_ + ptrdiff_t(group - first_group_) * 6 * steps_; }
+  INLINE TileData* values(int group) const { return keys(group) + 4 * steps_; }
 
   // `features_` gets up to 32 rows, as [2 tiles][width]. What is missing becomes zero.
   void read(const Matrix& matrix, int row, int rows) const {
@@ -107,11 +112,16 @@ class TileHead {
     }
   }
 
-  // Writes `features_` as [steps][2 tiles of tokens].
+  // Writes `features_` as [steps][2 parts][2 tiles of tokens].
   INLINE void pack(TileData* tiles, float scale = 1) const {
-    for (int tile = 0; tile < 2 * steps_; ++tile) {
-      const Vec* const features = features_ + tile % 2 * width_ + tile / 2 * kTileDepth;
-      write_features([&](int k) { return features[k] * scale; }, kTileDepth, 1, tiles + tile);
+    for (int i = 0; i < 2 * steps_; ++i) {
+      const Vec* const features = features_ + i % 2 * width_ + i / 2 * kTileDepth;
+      TileData* const high = tiles + i / 2 * 4 + i % 2;
+      for (int row = 0; row < kTileRows; ++row) {
+        Vec even = features[2 * row] * scale, odd = features[2 * row + 1] * scale;
+        high[0].rows[row] = take_pairs(even, odd);
+        high[2].rows[row] = take_pairs(even, odd);
+      }
     }
   }
 
@@ -119,7 +129,7 @@ class TileHead {
     const int first = first_key(group), count = task_.end_token - first;
     read(task_.context.y, first, count);
     pack(keys(group));
-    for (int tile = 0; tile < 2 * steps_; ++tile) transpose_tile(keys(group)[tile]);
+    for (int tile = 0; tile < 4 * steps_; ++tile) transpose_tile(keys(group)[tile]);
     read(task_.context.z, first, count);
     Bits* const rows = reinterpret_cast<Bits*>(values(group));
     for (int k = 0; k < width_; ++k) rows[k] = to_bf16(features_[k], features_[width_ + k]);
@@ -139,11 +149,17 @@ class TileHead {
     pack(queries_, kLog2E / __builtin_sqrtf(size_));  // scores are powers of two
     const int first = group_of(mask.keys.first), end = group_of(mask.keys.end - 1) + 1;
     const auto score = [&](KeySpan& span, int start, int g) {
-      multiply(keys(start + g), 2, queries_, steps_, span.scores + g * kGroupScores, false);
+      sum_steps(steps_, span.scores + g * kGroupScores, false, [&](int step) __attribute__((always_inline)) {
+        const TileData *const key = keys(start + g) + 4 * step, *const query = queries_ + 4 * step;
+        multiply(key + 2, query);
+        multiply(key, nullptr);
+        multiply(nullptr, query + 2);
+      });
     };
     const auto mix = [&](const KeySpan& span, int step) {
-      multiply(values(span.start) + 2 * step, 4 * steps_, span.shares[0], span.groups, mixed_ + step * kGroupScores,
-               span.start != first);
+      sum_steps(span.groups, mixed_ + step * kGroupScores, span.start != first,
+                [&](int g)
+                    __attribute__((always_inline)) { multiply(values(span.start + g) + 2 * step, span.shares[g]); });
     };
     KeySpan spans[2];
     Vec base[2] = {splat(-0x1p127f), splat(-0x1p127f)}, total[2] = {};  // finite, so that a hidden span gives no NaN
@@ -215,9 +231,9 @@ class TileHead {
 
   const AttentionTask& task_;
   const int size_, steps_, width_;
-  Vec* const features_;                      // tokens in the lanes, on their way in or out
-  float* const mixed_;                       // [width][kPanelRows]: the weighted sum of values so far
-  TileData *const queries_, *const groups_;  // the queries are [steps][2 tiles of queries]
+  Vec* const features_;  // tokens in the lanes, on their way in or out
+  float* const mixed_;   // [width][kPanelRows]: the weighted sum of values so far
+  TileData *const queries_, *const groups_;
   int first_group_;
 };
 

@@ -21,7 +21,7 @@ if not (ISAS := [isa for isa in supported_isas() if isa in BF16_ISAS]):
 pytestmark = pytest.mark.parametrize("isa", ISAS)
 each_mode = pytest.mark.parametrize(("precision", "tolerance"), [("compensated", 1e-5), ("bf16", 2e-2)])
 PRODUCTS = [name for name in op_cases.CASES if name.startswith(("linear", "sliced", "epilogue", "chain", "layer"))]
-ATTENTIONS = [name for name in op_cases.CASES if name.startswith("attention") and "spread" not in name]
+ATTENTIONS = [name for name in op_cases.CASES if name.startswith("attention")]
 PLAIN_DECODERS = [name for name in decoder_cases.CASES if "F16" in name and "Q" not in name]
 
 
