@@ -135,12 +135,15 @@ class DecisionModel:
     def decide(
         self,
         state: Any,
-        questions: Body,
+        questions: Body | None = None,
         *,
         allow_truncation: bool | None = None,
         min_confidence: float | Mapping[str, float] | None = None,
     ) -> Result:
-        """Answer questions (id -> `{"type", "instructions", "criteria"}`) about a state: text, or any JSON value."""
+        """Answer questions (id -> `{"type", "instructions", "criteria"}`) about a state: text, or any JSON value.
+
+        Without `questions`, those that the model stores are asked.
+        """
         decider = self._decider
         decision = prepare(decider, _body(state, questions, allow_truncation, min_confidence))
         _warn(decision.request.warnings)
@@ -150,7 +153,7 @@ class DecisionModel:
     async def adecide(
         self,
         state: Any,
-        questions: Body,
+        questions: Body | None = None,
         *,
         allow_truncation: bool | None = None,
         min_confidence: float | Mapping[str, float] | None = None,
@@ -227,7 +230,7 @@ class DecisionModel:
         return self._loaded.decider
 
 
-def _body(state: Any, questions: Body, allow_truncation: bool | None, min_confidence: object) -> Body:
+def _body(state: Any, questions: Body | None, allow_truncation: bool | None, min_confidence: object) -> Body:
     controls = {"allow_truncation": allow_truncation, "min_confidence": min_confidence}
     return {"state": state, "questions": questions, **controls}
 

@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass, field, fields
 
 from adjudge.backends import check_names
+from adjudge.decisions.questions import Question
 from adjudge.decisions.values import as_boolean, plain
 from adjudge.engine.batcher import Scheduling
 from adjudge.errors import SettingError, quote
@@ -30,6 +31,7 @@ class Settings:
     literal_text: bool = False
     long: str = "refuse"
     calibration: str | os.PathLike[str] | None = None
+    questions: tuple[Question, ...] = ()  # stored questions, in place of the model's own
     max_input_tokens: int | None = None  # of a sequence before any cut
     context: int | None = None  # of a decoder, like the next two
     cache_tokens: int | None = None

@@ -7,7 +7,7 @@ import pytest
 
 from adjudge import FileError, RequestError
 from adjudge.decisions.request import parse_request
-from adjudge.tables.inputs import read_questions
+from adjudge.decisions.stored import read_questions
 from tests.checkpoint.helpers import refused
 from tests.decisions.helpers import ask, choice, noul
 

@@ -10,8 +10,9 @@ from pathlib import Path
 import openpyxl
 import pytest
 
+from adjudge.decisions.stored import read_questions
 from adjudge.errors import FileError, RequestError
-from adjudge.tables.inputs import Inputs, read_questions
+from adjudge.tables.inputs import Inputs
 from adjudge.tables.labels import read_labels
 from tests.tables.helpers import QUESTIONS, as_csv, write
 

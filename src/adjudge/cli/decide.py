@@ -110,7 +110,7 @@ def _prepare(decider: Decider, document: Document, read_at: float, warned: set[s
     """Prepare all of a document's requests, or none if one is refused. Warnings are logged once."""
     decisions = []
     try:
-        for place, request in document.requests():
+        for place, request in document.requests(decider.questions):
             for warning in request.warnings:
                 if warning not in warned:
                     logging.getLogger("adjudge").warning("%s: %s", place, warning)

@@ -8,6 +8,7 @@ from itertools import chain
 from pathlib import Path
 from typing import TextIO
 
+from adjudge.decisions.questions import Question
 from adjudge.decisions.request import Request, parse_request
 from adjudge.decisions.strict_json import parse_json
 from adjudge.errors import RequestError
@@ -20,8 +21,8 @@ class Document:
     place: str  # for messages
     text: str
 
-    def requests(self) -> list[tuple[str, Request]]:
-        """Each with its place."""
+    def requests(self, stored: tuple[Question, ...] = ()) -> list[tuple[str, Request]]:
+        """Return each request with its place. One that has no questions gets the `stored` ones."""
         place = self.place
         try:
             if len(self.text) > MAX_CHARACTERS:
@@ -31,7 +32,7 @@ class Document:
             requests = []
             for number, body in enumerate(content if isinstance(content, list) else [content], 1):
                 place = f"{self.place}, request {number}" if isinstance(content, list) else self.place
-                requests.append((place, parse_request(body)))
+                requests.append((place, parse_request(body, stored)))
             return requests
         except RequestError as error:
             raise RequestError(f"{place}: {error}") from None

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -9,6 +10,7 @@ import typer
 from adjudge.checkpoint.sources.source import DEFAULT_MODEL, VARIANTS
 from adjudge.cli.cluster import Address, Replicas, chosen_cluster
 from adjudge.cli.options import ModelFlags, option, switch
+from adjudge.decisions.stored import read_questions
 from adjudge.engine.batcher import QueueOrder, Scheduling
 from adjudge.errors import SettingError
 from adjudge.server.config import Limits, ServerConfig
@@ -31,6 +33,7 @@ def serve(
         list[str] | None, option("NAME", f"Of the first model: {', '.join(VARIANTS)} or auto. Repeat it for several.")
     ] = None,
     served_model_name: Annotated[list[str] | None, option("NAME", "What clients call a model. One for each.")] = None,
+    questions: Annotated[Path | None, option("FILE", "What is asked of a request that has no questions.")] = None,
     host: Annotated[str, option("ADDRESS", "0.0.0.0 serves other machines too.")] = ServerConfig.host,
     port: Annotated[int, option("N", "0 picks a free one.")] = ServerConfig.port,
     api_key: Annotated[str | None, option("KEY", f"Require this bearer token. [default: ${_KEY_VARIABLES[0]}]")] = None,
@@ -66,6 +69,8 @@ def serve(
     settings = replace(
         flags.settings(), replicas=data_parallel, max_input_tokens=max_input_tokens, scheduling=scheduling
     )
+    if questions is not None:
+        settings = replace(settings, questions=read_questions(questions))
     limits = Limits(
         max_body_bytes=max_body_bytes,
         max_depth=max_depth,

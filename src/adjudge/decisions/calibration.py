@@ -9,9 +9,9 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
-from adjudge.decisions.questions import Question
+from adjudge.decisions.questions import Question, parse_question
 from adjudge.decisions.stored import as_stored, read_json
-from adjudge.errors import FileError
+from adjudge.errors import FileError, RequestError
 
 FORMAT, VERSION = "adjudge-calibration", 2
 
@@ -61,6 +61,9 @@ class Calibration(msgspec.Struct, frozen=True, kw_only=True):
     confidence: Share
     questions: dict[str, FittedRule]
 
+    def stored_questions(self) -> tuple[Question, ...]:
+        return tuple(parse_question(name, rule.question) for name, rule in self.questions.items() if rule.question)
+
     def check(self, path: object, precision: str, budgets: Budgets) -> None:
         """Raise unless the model runs as it did for the fit, since the error bounds hold for nothing else."""
         pairs = {"precision": (self.precision, answering_precision(precision))} if self.precision else {}
@@ -95,6 +98,10 @@ def read_calibration(path: Path) -> Calibration:
     calibration = as_stored(path, read_json(path), FORMAT, VERSION, Calibration, fix)
     if calibration.version > 1 and not (calibration.precision and calibration.budgets):
         raise FileError(f"{path} is damaged: it lacks its precision or its budgets; {fix}")
+    try:
+        calibration.stored_questions()
+    except RequestError as error:
+        raise FileError(f"{path} is damaged: {error}; {fix}") from None
     return calibration
 
 

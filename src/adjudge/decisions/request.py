@@ -22,6 +22,7 @@ SYSTEM_ONE_KEYS = frozenset(
     ]
 )
 
+_QUESTIONS_FORM = '"questions" must be an object that maps an id to each question'
 _NO_LANGUAGE = ("", "c", "posix", "und", "zxx", "mul")
 
 _log = logging.getLogger("adjudge")
@@ -53,14 +54,14 @@ class Request(msgspec.Struct, frozen=True):
     warnings: tuple[str, ...] = ()  # of the keys that were ignored; each way in shows them in its own way
 
 
-def parse_request(body: object) -> Request:
-    """Validate the System One form. `model` is left to the caller."""
+def parse_request(body: object, stored: tuple[Question, ...] = ()) -> Request:
+    """Validate the System One form. `model` is left to the caller, and `stored` are that model's own questions."""
     if not isinstance(body, Mapping):
         raise RequestError('a request must be an object with "state" and "questions"')
     refuse_misnamed(body, "state", STATE_NAMES)
     _require(body.get("state"))
     warnings = unknown_keys(body, SYSTEM_ONE_KEYS)
-    questions = parse_questions(body.get("questions"), warnings.append)
+    questions = asked_questions(body, stored, warnings.append)
     return build_request(body["state"], questions, body, warnings)
 
 
@@ -85,10 +86,23 @@ def build_request(
     )
 
 
+def asked_questions(
+    body: Mapping[Any, Any], stored: tuple[Question, ...], warn: Callable[[str], object]
+) -> tuple[Question, ...]:
+    """Return a body's questions, or the model's stored ones if it leaves them out."""
+    definitions = body.get("questions")
+    if definitions is not None:
+        return parse_questions(definitions, warn)
+    if not stored:
+        raise RequestError(f"{_QUESTIONS_FORM}; this model stores none, so they cannot be left out")
+    refuse_misnamed(body, "questions", ("questions", "question"))  # or other questions than these would be answered
+    return stored
+
+
 def parse_questions(definitions: object, warn: Callable[[str], object] = _log.warning) -> tuple[Question, ...]:
     """Validate questions by id. `warn` gets a line for each key that is ignored."""
     if not isinstance(definitions, Mapping):
-        raise RequestError('"questions" must be an object that maps an id to each question')
+        raise RequestError(_QUESTIONS_FORM)
     questions: dict[str, Question] = {}
     for key, definition in definitions.items():
         name = as_text(key, "a question id") if isinstance(plain(key), str | int) else ""

@@ -1,16 +1,22 @@
-"""The JSON that users keep between runs. Each kind names its format and its version."""
+"""The JSON that users keep between runs: their questions, and files that name their format and its version."""
 
+import logging
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 
+from adjudge.decisions.keys import unknown_keys
+from adjudge.decisions.questions import Question
+from adjudge.decisions.request import parse_questions
 from adjudge.decisions.strict_json import parse_json
 from adjudge.errors import FileError, RequestError, explain_mismatch
 
 Shape = TypeVar("Shape")
 
 _MOST_BYTES = 2**24
+
+_log = logging.getLogger("adjudge")
 
 
 def read_json(path: Path) -> object:
@@ -25,6 +31,23 @@ def read_json(path: Path) -> object:
         return parse_json(content)
     except RequestError as error:
         raise FileError(f"{path}: {error}") from None
+
+
+def read_questions(path: Path) -> tuple[Question, ...]:
+    """Read an object of questions by id, or a whole request that holds one."""
+    content = read_json(path)
+    inner = content.get("questions") if isinstance(content, dict) else None
+    if isinstance(content, dict) and isinstance(inner, dict) and not isinstance(inner.get("type"), str):
+        for warning in unknown_keys(content, frozenset(["questions", "state", "model", "id"]), str(path)):
+            _log.warning("%s", warning)
+        content = inner
+    try:
+        questions = parse_questions(content)
+        if not questions:
+            raise RequestError('it has no question; write one such as {"urgent": {"type": "noul"}}')
+    except RequestError as error:
+        raise FileError(f"{path}: {error}") from None
+    return questions
 
 
 def as_stored(path: Path, content: object, name: str, version: int, shape: type[Shape], fix: str) -> Shape:

@@ -68,6 +68,7 @@ class Family(ABC):
     parameters: int
     budget: Budget  # the checkpoint's own
     max_positions: int  # the longest sequence that the model can take
+    questions: tuple[Question, ...] = ()  # those that it stores, which a request may leave out
 
     def __init__(self, location: Location, literal_text: bool) -> None:
         """With `literal_text`, a caller's text that spells a special token is read as plain text."""

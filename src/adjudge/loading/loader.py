@@ -86,7 +86,9 @@ def load_models(
         models: dict[tuple[Family, ...], LoadedModel] = {}
         for family in families.values():
             name = chosen_names.get((family,), family.location.name)
-            models[family,] = _start(name, family, settings, calibration, draft, shared, started)
+            # Beside other models, one that stores questions keeps them, since it may answer no others.
+            own = replace(settings, questions=()) if family.questions and len(families) > 1 else settings
+            models[family,] = _start(name, family, own, calibration, draft, shared, started)
         for key in wanted:
             if key not in models:
                 multilingual, english = (models[family,] for family in key)

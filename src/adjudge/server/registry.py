@@ -6,7 +6,8 @@ from contextlib import suppress
 
 from adjudge.checkpoint.sources.source import canonical_variant
 from adjudge.decisions.calibration import Calibration
-from adjudge.errors import SettingError, quote
+from adjudge.decisions.request import Request
+from adjudge.errors import RequestError, SettingError, quote
 from adjudge.loading.loader import LoadedModel, load_models
 from adjudge.server.failures import Refusal
 from adjudge.settings import Settings
@@ -56,6 +57,8 @@ class Registry:
             if self.models.setdefault(model.name, model) is not model:
                 self.close()
                 raise SettingError(f"two models are named {quote(model.name)}; give each a --served-model-name")
+        if settings.questions:
+            self._check_questions()
 
     def decider(self, name: str | None) -> Decider:
         return (self._chosen(name) or self._first_decider).decider
@@ -85,6 +88,15 @@ class Registry:
     def close(self) -> None:
         for model in self.checkpoints:
             model.close()
+
+    def _check_questions(self) -> None:
+        """Refuse stored questions at the start, if the default model would refuse them in every request."""
+        decider = self.decider(None)
+        try:
+            decider.prepare(Request("a", decider.questions))
+        except RequestError as error:
+            self.close()
+            raise SettingError(f"--questions: {error}") from None
 
     def _chosen(self, name: str | None) -> LoadedModel | None:
         model = self.named(name) if name else None

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
+from adjudge.decisions.questions import definition_of
 from adjudge.loading.loader import LoadedModel
 from adjudge.server.dispatcher import Dispatcher
 from adjudge.server.exchange import Exchange, Reply, encode
@@ -101,7 +102,7 @@ class Status:
 
     def _entry(self, model: LoadedModel) -> OpenAiModel:
         rules = model.decider.fitted
-        questions = {name: rule.question for name, rule in rules.items() if rule.question}
+        questions = {question.id: definition_of(question) for question in model.decider.questions}
         return OpenAiModel(
             model.name, self._registry.created, calibrated=list(rules) or UNSET, questions=questions or UNSET
         )

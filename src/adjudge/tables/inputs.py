@@ -8,10 +8,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from adjudge.decisions.keys import unknown_keys
 from adjudge.decisions.questions import Question
-from adjudge.decisions.request import Request, build_request, parse_questions
-from adjudge.decisions.stored import read_json
+from adjudge.decisions.request import Request, build_request
+from adjudge.decisions.stored import read_questions
 from adjudge.errors import FileError, RequestError, SettingError, quote
 from adjudge.tables.cells import cell_text, is_blank, is_damaged
 from adjudge.tables.doubts import warn_of_doubts
@@ -105,23 +104,6 @@ class Inputs:
         if loose(found[0][0]) != "text":
             log.warning("reading the column %s; --text-column picks another", quote(found[0][0]))
         return dict(found)
-
-
-def read_questions(path: Path) -> tuple[Question, ...]:
-    """An object of questions by id, or a whole request that holds one."""
-    content = read_json(path)
-    inner = content.get("questions") if isinstance(content, dict) else None
-    if isinstance(content, dict) and isinstance(inner, dict) and not isinstance(inner.get("type"), str):
-        for warning in unknown_keys(content, frozenset(["questions", "state", "model", "id"]), str(path)):
-            log.warning("%s", warning)
-        content = inner
-    try:
-        questions = parse_questions(content)
-        if not questions:
-            raise RequestError('it has no question; write one such as {"urgent": {"type": "noul"}}')
-    except RequestError as error:
-        raise FileError(f"{path}: {error}") from None
-    return questions
 
 
 def _is_id(name: str) -> bool:

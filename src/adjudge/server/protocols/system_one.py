@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 from adjudge.decisions.calibration import Share
 from adjudge.decisions.keys import STATE_NAMES, refuse_misnamed, unknown_keys
 from adjudge.decisions.questions import Question
-from adjudge.decisions.request import SYSTEM_ONE_KEYS, Request, build_request, parse_questions
+from adjudge.decisions.request import SYSTEM_ONE_KEYS, Request, asked_questions, build_request
 from adjudge.decisions.results import Answer, Result, Usage
 from adjudge.errors import RequestError
 from adjudge.server.dispatcher import Submission, at_index
@@ -50,7 +50,7 @@ class NoulQuestion(_Question, tag="noul"):
 
 
 class _Questions(Controls, kw_only=True):
-    questions: dict[str, ChoiceQuestion | ScoreQuestion | NoulQuestion]
+    questions: dict[str, ChoiceQuestion | ScoreQuestion | NoulQuestion] | None = None
     min_confidence: Share | dict[str, Share] | None = None
 
 
@@ -107,7 +107,8 @@ def batch(content: object, context: Context) -> DecisionCall:
         raise RequestError('"states" must be an array of at least one state')
     context.check_state_count(states)
     warnings = unknown_keys(body, _BATCH_KEYS)
-    questions, model = _questions(body, context, warnings), _model(body, context)
+    model = _model(body, context)
+    questions = _questions(body, model, context, warnings)
     build_request("", questions, body)  # a fault in what the states share is the whole call's
     items: list[Submission] = []
     for state in states:
@@ -164,18 +165,19 @@ def jev_confidence(kind: str, probabilities: Sequence[float]) -> float:
 def _item(content: object, context: Context) -> tuple[Decider, Request]:
     body = as_object(content)
     warnings = unknown_keys(body, _KEYS)
-    questions = _questions(body, context, warnings)
+    model = _model(body, context)
+    questions = _questions(body, model, context, warnings)
     refuse_misnamed(body, "state", STATE_NAMES)
     request = build_request(body.get("state"), questions, body, warnings)
-    return _model(body, context), request
+    return model, request
 
 
-def _questions(body: Mapping[str, Any], context: Context, warnings: list[str]) -> tuple[Question, ...]:
+def _questions(body: Mapping[str, Any], model: Decider, context: Context, warnings: list[str]) -> tuple[Question, ...]:
     """Validate a body's questions, and add to `warnings` those of their ignored keys."""
     if body.get("assets") or body.get("images"):
         raise Refusal(400, "this server's models read text only; leave out the images")
     context.check_question_count(body.get("questions"))
-    questions = parse_questions(body.get("questions"), warnings.append)
+    questions = asked_questions(body, model.questions, warnings.append)
     context.check_option_counts(questions)
     return questions
 

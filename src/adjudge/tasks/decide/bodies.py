@@ -21,7 +21,7 @@ _VALUE_CHARACTERS = 8  # what a number, or the punctuation around any value, is 
 
 
 def prepare(decider: Decider, body: object) -> Decision:
-    return decider.prepare(parse_request(body))
+    return decider.prepare(parse_request(body, decider.questions))
 
 
 async def aprepare(decider: Decider, body: object) -> Decision:

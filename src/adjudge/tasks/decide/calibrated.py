@@ -21,6 +21,7 @@ class Calibrated(Wrapper):
         self._fitted_budgets = calibration.budgets if is_own else None
         self._by_id = calibration.questions if is_own else {}
         self._by_digest = {rule.digest: rule for rule in self._by_id.values()}  # some routes give questions no id
+        self._questions = calibration.stored_questions() if is_own else ()
 
     def prompt(self, question: Question, state: State, budget: Budget, allowance: int) -> Prompt:
         rule = self.rule(question)  # a question that changed is refused before it costs anything
@@ -42,6 +43,11 @@ class Calibrated(Wrapper):
                 "with its options in the same order, or run `adjudge calibrate` again"
             )
         return rule
+
+    @property
+    def questions(self) -> tuple[Question, ...]:
+        """The model's stored questions, or else those that were calibrated."""
+        return self.inner.questions or self._questions
 
     @property
     def fitted(self) -> Mapping[str, FittedRule]:

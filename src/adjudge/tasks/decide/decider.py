@@ -106,6 +106,11 @@ class Decider(Task[Request, Decision, Result]):
         return None
 
     @property
+    def questions(self) -> tuple[Question, ...]:
+        """The stored questions, which are asked of a request that has none."""
+        return self.settings.questions or self.family.questions
+
+    @property
     def fitted(self) -> Mapping[str, FittedRule]:
         """The rules that a calibration has for this model, by question id."""
         return {}
@@ -163,6 +168,10 @@ class Wrapper(Decider):
 
     def rule(self, question: Question) -> Rule | None:
         return self.inner.rule(question)
+
+    @property
+    def questions(self) -> tuple[Question, ...]:
+        return self.inner.questions
 
     @property
     def fitted(self) -> Mapping[str, FittedRule]:

@@ -39,6 +39,10 @@ class LanguageRouter(Wrapper):
         return None
 
     @property
+    def questions(self) -> tuple[Question, ...]:
+        return self.english.questions or self.multilingual.questions
+
+    @property
     def fitted(self) -> Mapping[str, FittedRule]:
         return self.english.fitted or self.multilingual.fitted
 
