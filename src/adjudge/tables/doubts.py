@@ -28,13 +28,17 @@ def warn_of_doubts(table: Table, text_columns: Collection[int]) -> None:
         log.warning("%s, %s%s: %s", table.path, place, others, doubt)
 
 
+def is_placeholder(text: str) -> bool:
+    return _PLACEHOLDER.fullmatch(text.strip()) is not None
+
+
 def _doubts(record: Record, text_columns: Collection[int]) -> Iterator[str]:
     if record.error or any(index in record.faults for index in text_columns):
         return  # it fails, with its own message
     if record.doubt:
         yield record.doubt
     texts = [record.cells[index] for index in text_columns if not is_blank(record.cells[index])]
-    if any(isinstance(text, str) and _PLACEHOLDER.fullmatch(text.strip()) for text in texts):
+    if any(isinstance(text, str) and is_placeholder(text) for text in texts):
         yield "its text looks like a missing value or a spreadsheet's error, and is decided as it stands"
     elif len(text_columns) == 1 and texts and not isinstance(texts[0], str | bytes | dict | list | bool):
         yield "its text is a number or a date, and is decided as it stands"

@@ -15,11 +15,15 @@ from adjudge.errors import FileError, RequestError, SettingError, quote
 from adjudge.tables.cells import cell_text, is_blank, is_damaged
 from adjudge.tables.doubts import warn_of_doubts
 from adjudge.tables.formats import open_table
+from adjudge.tables.formats.delimited import unguarded
 from adjudge.tables.formats.json_lines import UNREAD, JsonLinesTable
 from adjudge.tables.header import HEADER_SEARCH_ROWS
 from adjudge.tables.output import Kind, draft_of, require_kind
 from adjudge.tables.table import ReadOptions, Record, listed, loose, matches
 from adjudge.writing import require_writable
+
+LABEL_NAMES = ("label", "labels", "category", "class", "intent", "target")
+SUGGESTED = "suggested"  # ends the name of the column with a model's answers, in a file of `batch --review`
 
 _TEXT_NAMES = ("text", "message", "body", "description", "content")
 
@@ -30,20 +34,25 @@ class Inputs:
     def __init__(
         self,
         table: Path,
-        questions: Path,
+        questions: Path | Sequence[Question],
         text_columns: Sequence[str] = (),
         encoding: str | None = None,
         sheet: str | None = None,
+        label_columns: Sequence[str] = (),
     ) -> None:
-        self.files = [table, questions]
-        self.questions = read_questions(questions)
-        likely = [*_TEXT_NAMES, *(question.id for question in self.questions)]
-        self.options = ReadOptions(text_columns, likely, encoding, sheet)
+        """Without questions, the table's labels are expected in `label_columns`, or under a usual name."""
+        self.files = [table, questions] if isinstance(questions, Path) else [table]
+        self.questions = read_questions(questions) if isinstance(questions, Path) else tuple(questions)
+        self.label_columns: dict[str, str] = {}  # by question id, where it is not the column's name
+        labels = [*label_columns, *(question.id for question in self.questions)] or list(LABEL_NAMES)
+        self.options = ReadOptions(text_columns, [*_TEXT_NAMES, *labels], encoding, sheet)
         self.table = open_table(table, self.options)
+        reviewed = [name for name in self.table.columns if self.has_suggestions(name)]
+        self.is_review = bool(reviewed)
         skipped = self.table.skipped
         if skipped:
             log.warning("%s: the header is %s; left out above it: %d", table, listed(self.table.columns), skipped)
-        self.text_columns = {name: self._column(name) for name in text_columns} or self._obvious_column()
+        self.text_columns = {name: self.column(name) for name in text_columns} or self._obvious_column(labels, reviewed)
         warn_of_doubts(self.table, self.text_columns.values())
 
     def request(self, record: Record, questions: tuple[Question, ...]) -> Request:
@@ -57,6 +66,8 @@ class Inputs:
             if index in record.faults:
                 raise RequestError(record.faults[index])
         cells = {name: record.cells[index] for name, index in self.text_columns.items()}
+        if self.is_review:
+            cells = {name: unguarded(cell) if isinstance(cell, str) else cell for name, cell in cells.items()}
         if all(map(_is_empty, cells.values())):
             raise RequestError("its text is empty")
         if len(cells) > 1:
@@ -78,7 +89,11 @@ class Inputs:
         if kind:
             require_kind(output, kind)
 
-    def _column(self, name: str) -> int:
+    def has_suggestions(self, name: str) -> bool:
+        """Tell whether `batch --review` wrote a model's answers for this column of labels."""
+        return bool(matches(f"{name}_{SUGGESTED}", self.table.columns))
+
+    def column(self, name: str) -> int:
         index = self.table.find(name)
         if index is None:
             problem = f"{self.table.path} has no column {quote(name)}; it has {listed(self.table.columns)}"
@@ -92,13 +107,16 @@ class Inputs:
                 return f". If {self.table.place(record)} is the header, delete the rows above it"
         return ""
 
-    def _obvious_column(self) -> dict[str, int]:
+    def _obvious_column(self, labels: Sequence[str], reviewed: Sequence[str]) -> dict[str, int]:
         """The only one with a usual name, or else the only one that holds no labels."""
-        others = {"", loose(UNREAD), *(loose(question.id) for question in self.questions)}
+        others = {"", loose(UNREAD), *map(loose, labels)}
+        added = tuple(f"{loose(name)} " for name in reviewed)
+        if added:
+            others |= {loose(name) for name in self.table.columns if f"{loose(name)} ".startswith(added)} | {"error"}
         usual = (*_TEXT_NAMES, "state") if isinstance(self.table, JsonLinesTable) else _TEXT_NAMES
         named = [(name, index) for index, name in enumerate(self.table.columns) if loose(name) not in others]
         found = [pair for pair in named if loose(pair[0]) in usual] or named
-        if len(found) != 1 or _is_id(found[0][0]):
+        if len(found) != 1 or is_id(found[0][0]):
             columns = listed(self.table.columns)
             raise FileError(f"{self.table.path}: it is not clear which of {columns} is the text; give --text-column")
         if loose(found[0][0]) != "text":
@@ -106,7 +124,7 @@ class Inputs:
         return dict(found)
 
 
-def _is_id(name: str) -> bool:
+def is_id(name: str) -> bool:
     return loose(name).split()[-1] == "id"
 
 

@@ -2,12 +2,13 @@
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from adjudge.decisions.questions import Question
 from adjudge.errors import FileError, quote
 from adjudge.tables.cells import cell_text, is_blank, narrowed
+from adjudge.tables.formats.delimited import unguarded
 from adjudge.tables.inputs import Inputs
 from adjudge.tables.stream import option_names
 from adjudge.tables.table import Record, Table, listed, loose, matches
@@ -29,7 +30,8 @@ class Labelled(NamedTuple):
 
 def read_labels(inputs: Inputs) -> list[Labelled]:
     table = inputs.table
-    columns = {question: index for question in inputs.questions if (index := table.find(question.id)) is not None}
+    places = {each: table.find(inputs.label_columns.get(each.id, each.id)) for each in inputs.questions}
+    columns = {question: index for question, index in places.items() if index is not None}
     clash = next((each for each, index in columns.items() if index in inputs.text_columns.values()), None)
     if clash:
         raise FileError(
@@ -38,7 +40,8 @@ def read_labels(inputs: Inputs) -> list[Labelled]:
     missing = [question.id for question in inputs.questions if question not in columns]
     if not columns:
         problem = f"{table.path} has no column of labels, only {listed(table.columns)}"
-        raise FileError(f"{problem}; name one after each question: {listed(missing)}")
+        raise FileError(f"{problem}; name one after each question: {listed(missing)}, or give --label-column")
+    _warn_of_predictions(table, columns.values())
     rows, total = [], 0
     for record in table.records():
         labels, total = {}, total + 1
@@ -66,6 +69,30 @@ def read_labels(inputs: Inputs) -> list[Labelled]:
     return rows
 
 
+def label_text(cell: Any) -> str:
+    """Return a label as its author meant it: a whole number has no decimals, and a formula's guard is dropped."""
+    value = unguarded(cell_text(narrowed(cell)).strip())
+    whole = _WHOLE.fullmatch(value)
+    return whole[1] if whole else value
+
+
+def truth(text: str) -> bool | None:
+    return _TRUTH.get(loose(text))
+
+
+def _warn_of_predictions(table: Table, columns: Iterable[int]) -> None:
+    """`batch` puts the probability of an answer right after it."""
+    for index in columns:
+        name = table.columns[index]
+        if matches(f"{name}_probability", table.columns[index + 1 : index + 2]):
+            log.warning(
+                "%s: %s looks like the answers of `adjudge batch`, and each counts as a label; "
+                "empty those that nobody checked, or correct a file of `batch --review` instead",
+                table.path,
+                quote(name),
+            )
+
+
 def _warn_of_labels(table: Table, question: Question, cells: list[Any], rows: int) -> None:
     """`cells` are those that hold a label. Merged cells and a misspelled JSON key both look like gaps."""
     name = quote(question.id)
@@ -84,9 +111,7 @@ def _warn_of_labels(table: Table, question: Question, cells: list[Any], rows: in
 def _option(question: Question, cell: Any) -> int | None:
     """Return the index of the option that a cell names, or None unless it names exactly one."""
     text, names = cell_text(cell).strip(), option_names(question)
-    value = cell_text(narrowed(cell)).strip()
-    whole = _WHOLE.fullmatch(value)
-    plain = whole[1] if whole else value
+    plain = label_text(cell)
     if question.type == "noul":
         found = matches(text, [option.label for option in question.options]) or _by_truth(plain, names)
     else:
@@ -99,8 +124,8 @@ def _option(question: Question, cell: Any) -> int | None:
 
 
 def _by_truth(text: str, names: Sequence[str]) -> list[int]:
-    truths = [_TRUTH.get(loose(name)) for name in names]
-    return [] if None in truths else [i for i, truth in enumerate(truths) if truth is _TRUTH.get(loose(text))]
+    truths = list(map(truth, names))
+    return [] if None in truths else [i for i, each in enumerate(truths) if each is truth(text)]
 
 
 def _takes_numbers(question: Question) -> bool:

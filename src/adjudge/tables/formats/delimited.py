@@ -169,6 +169,11 @@ def write(file: BinaryIO, table: Table, added: Iterable[str], rows: Iterable[Seq
         text.detach()
 
 
+def unguarded(text: str) -> str:
+    """Return a text without the apostrophe that `write` puts before what starts like a formula."""
+    return text[1:] if text.startswith("'") and _FORMULA.match(text, 1) else text
+
+
 def _inert(cell: Any) -> str:
     """An apostrophe stops a spreadsheet from running the text as a formula."""
     text = repaired(cell_text(cell))
