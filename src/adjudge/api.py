@@ -59,7 +59,7 @@ def load(
     """Load a model, downloading it first if no cache holds it.
 
     Args:
-        source: A folder, a `.gguf` file, a repository id or `id:FILE_OR_QUANT`. The default is Laya.
+        source: A folder, a `.gguf` file, a repository id, `id@REVISION` or `id:FILE_OR_QUANT`. The default is Laya.
         variant: Of Laya: `english` (the default), `multilingual` or `typed-decisions`. `auto` loads the first two,
             and picks one for each request by the language of its state.
         device: Where to run. `auto` takes the fastest device that works.

@@ -18,6 +18,7 @@ class MockHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos = {}  # id -> name -> content
+        self.revisions = {}  # a revision -> its files, where they are not the repository's newest
         self.token = None  # once set, every repository is private
         # "listing", "revision" (a listing of one), "file" or a file's name -> the status and headers to answer with
         self.failures = {}
@@ -41,7 +42,10 @@ class _Handler(BaseHTTPRequestHandler):
             if match := re.fullmatch(pattern, unquote(url.path)):
                 name = match.groupdict().get("name") or query.get("FilePath")
                 failure = self._failure(match["repo"], name, modelscope=url.path.startswith("/api/v1/"))
-                return self._send(*failure) if failure else route(self, self.server.repos[match["repo"]], name)
+                if failure:
+                    return self._send(*failure)
+                files = self.server.revisions.get(match.groupdict().get("revision"))
+                return route(self, files or self.server.repos[match["repo"]], name)
         return self._send(404, {})
 
     do_HEAD = do_GET
@@ -89,8 +93,8 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 _ROUTES = {
-    rf"/api/models/{_REPO}(/revision/\w+)?": _Handler._info,
-    rf"/{_REPO}/resolve/\w+/(?P<name>.+)": _Handler._file,
+    rf"/api/models/{_REPO}(/revision/(?P<revision>[\w./]+))?": _Handler._info,
+    rf"/{_REPO}/resolve/(?P<revision>\w+)/(?P<name>.+)": _Handler._file,
     rf"/api/v1/models/{_REPO}/repo/files": _Handler._modelscope_tree,
     rf"/api/v1/models/{_REPO}/repo": _Handler._file,
 }

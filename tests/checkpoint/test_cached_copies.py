@@ -153,7 +153,7 @@ def test_a_mirror_that_lists_only_the_newest_commit_gives_a_base_that_is_pinned_
         return locate("o/kev", None, catalog(), refresh=True)
 
     mirror.failures["revision"] = 404, {}
-    with refused(DownloadError, "no longer has the revision", "HTTP 404"):
+    with refused(DownloadError, "does not have the revision", "HTTP 404"):
         pin("a" * 40)
     assert (pin(commit_of(mirror.repos["o/base"])).folder / "head.pt").exists()
 

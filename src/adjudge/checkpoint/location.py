@@ -24,3 +24,4 @@ class Location:
     folder: Path
     file: Path | None = None  # the GGUF in `folder`, or its first part
     family_files: tuple[str, ...] = field(default=(), compare=False)  # that belong to the model, where they exist
+    pinned: str | None = field(default=None, compare=False)  # `owner/name@COMMIT`, for a model that came from a hub

@@ -23,7 +23,7 @@ def explained(hub: str, repo: str, token_variable: str, endpoint_variable: str, 
         if "Gated" in kinds:
             message = f"{repo} is gated on {hub}; accept its terms there and set {token_variable}"
         elif "RevisionNotFound" in kinds or (status == 404 and "NotFound" not in kinds and "/revision/" in request):
-            message = f"{hub} no longer has the revision of {repo} that is asked for; use a local copy of it"
+            message = f"{hub} does not have the revision of {repo} that is asked for; check it, or use a local copy"
         elif status == 401 and os.environ.get(token_variable) and "NotFound" not in kinds:
             message = f"{hub} did not accept the token for {repo}; correct or unset {token_variable}"
         elif status == 404 and file:

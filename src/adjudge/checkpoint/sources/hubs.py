@@ -1,6 +1,7 @@
 """The model hubs. Their libraries are imported on first use, because a local folder needs neither."""
 
 import os
+import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
@@ -13,11 +14,15 @@ from adjudge.checkpoint.sources.listings import Listing, read_listing, write_if_
 from adjudge.errors import DownloadError
 
 _PARALLEL_FILES = 8
+_SHORT_COMMIT = re.compile("[0-9a-f]{7,39}")
 
 
 class Hub(Protocol):
     def cached_copies(self, repo: str) -> list[Path]:
         """Local folders that may hold the repository's files, the newest first. Touches no network."""
+
+    def commit_of(self, repo: str, path: Path) -> str | None:
+        """The commit that a path in a cached copy belongs to, if the hub has commits."""
 
     def kept_listing(self, repo: str, copy: Path) -> Listing | None:
         """What the repository held when the cached copy was made, if that is on record. Touches no network."""
@@ -53,9 +58,15 @@ class HuggingFace:
         reference = folder / "refs" / (self.revision or "main")
         newest = reference.read_text().strip() if reference.is_file() else self.revision
         if self.revision:
-            return [folder / "snapshots" / str(newest)]
+            exact = folder / "snapshots" / str(newest)
+            abbreviated = list(folder.glob(f"snapshots/{newest}*")) if _SHORT_COMMIT.fullmatch(str(newest)) else []
+            return abbreviated if len(abbreviated) == 1 else [exact]
         # Older snapshots count too: pulling one variant at a new revision must not hide the others.
-        return sorted(folder.glob("snapshots/*"), key=lambda path: (path.name != newest, -path.stat().st_mtime))
+        copies = [path for path in folder.glob("snapshots/*") if path.name == newest or not _pin_mark(path).exists()]
+        return sorted(copies, key=lambda path: (path.name != newest, -path.stat().st_mtime))
+
+    def commit_of(self, repo: str, path: Path) -> str | None:
+        return next((copy.name for copy in (path, *path.parents) if copy.parent.name == "snapshots"), None)
 
     def kept_listing(self, repo: str, copy: Path) -> Listing | None:
         """Recent versions of `snapshot_download` keep a listing too, under `trees`."""
@@ -77,7 +88,7 @@ class HuggingFace:
             if revision is None or http_status(error) != 404:
                 raise
             newest = self._list(repo, None)  # some mirrors list nothing else, not even the same commit by its id
-            if self.revision not in (None, "main", newest.commit):
+            if self.revision not in (None, "main") and not self._names_commit(newest.commit):
                 raise
             return newest
 
@@ -104,6 +115,9 @@ class HuggingFace:
 
         repo, revision = listing.repo, listing.commit or self.revision
 
+        if listing.commit is not None:
+            self._mark_pinned(self._folder(repo) / "snapshots" / listing.commit)
+
         def fetch(name: str) -> Path:
             with self._explained(repo, name):
                 path = Path(hf_hub_download(repo, name, revision=revision, force_download=replace))
@@ -120,8 +134,25 @@ class HuggingFace:
 
     def mark_newest(self, listing: Listing) -> None:
         """The library records which commit a branch is at only when it is asked for the branch."""
-        if listing.commit is not None and listing.commit != self.revision:
-            write_if_possible(self._folder(listing.repo) / "refs" / (self.revision or "main"), listing.commit.encode())
+        if listing.commit is not None and not self._names_commit(listing.commit):
+            reference = self._folder(listing.repo) / "refs" / (self.revision or "main")
+            with suppress(OSError):
+                reference.parent.mkdir(parents=True, exist_ok=True)
+            write_if_possible(reference, listing.commit.encode())
+
+    def _mark_pinned(self, copy: Path) -> None:
+        """Keep a copy that only a pin asked for from standing in for the newest, which may be another model."""
+        with suppress(OSError):
+            if self.revision in (None, "main"):
+                _pin_mark(copy).unlink(missing_ok=True)
+            elif not copy.exists():
+                _pin_mark(copy).parent.mkdir(parents=True, exist_ok=True)
+                _pin_mark(copy).touch()
+
+    def _names_commit(self, commit: str | None) -> bool:
+        """Whether the revision is that commit's id, whole or abbreviated."""
+        revision = self.revision or ""
+        return commit == revision or bool(_SHORT_COMMIT.fullmatch(revision) and (commit or "").startswith(revision))
 
     def _list(self, repo: str, revision: str | None) -> Listing:
         from huggingface_hub import constants, model_info
@@ -142,11 +173,18 @@ class HuggingFace:
         return Path(HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
 
 
+def _pin_mark(copy: Path) -> Path:
+    return copy.parent.with_name("adjudge") / f"{copy.name}.pinned"
+
+
 class ModelScope:
     _LISTING = ".adjudge-listing"
 
     def cached_copies(self, repo: str) -> list[Path]:
         return [cache_root() / "modelscope" / repo]
+
+    def commit_of(self, repo: str, path: Path) -> str | None:
+        return None
 
     def kept_listing(self, repo: str, copy: Path) -> Listing | None:
         files = read_listing(copy / self._LISTING)

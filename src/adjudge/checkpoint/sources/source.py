@@ -10,7 +10,7 @@ from adjudge.checkpoint.sources.catalog import Catalog
 from adjudge.checkpoint.sources.copies import cached_copy
 from adjudge.checkpoint.sources.downloads import Wanted, no_model
 from adjudge.checkpoint.sources.hub_errors import http_status
-from adjudge.checkpoint.sources.hubs import current_hub
+from adjudge.checkpoint.sources.hubs import ModelScope, current_hub
 from adjudge.checkpoint.sources.layout import gguf_name, is_adapter, only_gguf, pick_gguf
 from adjudge.checkpoint.sources.unknown_families import (
     refuse_by_files,
@@ -41,7 +41,7 @@ _VERDICT_EXPORTS = {
     for name in ("laya", "laya-multilingual")
 }
 _REPO_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_REVISION = re.compile(r"\w[\w.-]{0,99}", re.ASCII)
+_REVISION = re.compile(r"\w[\w.-]{0,99}(/\w[\w.-]{0,99}){0,4}", re.ASCII)  # a commit, a tag, or refs/pr/1
 
 Source = str | os.PathLike[str]
 
@@ -100,21 +100,41 @@ def _find(
     path = _existing(repo) if gguf else None
     if path and path.is_dir():
         return _local(path, variant, gguf, catalog)
+    repo, gguf, pin = split_source(text)
     if is_gguf and not (gguf and _REPO_ID.fullmatch(repo)):
         raise CheckpointError(f"the file {quote(text, 200)} does not exist; for one on a hub, write owner/name:FILE")
     if not _REPO_ID.fullmatch(repo):
         raise CheckpointError(f"{quote(text, 200)} is neither a folder nor a repository id such as {DEFAULT_MODEL}")
+    if pin is not None and not _REVISION.fullmatch(pin):
+        raise CheckpointError(f"{quote(pin)} is not a revision; after the @, give a commit, a tag or a branch")
     if repo in _VERDICT_EXPORTS:
         repo, variant = DEFAULT_MODEL, variant or _VERDICT_EXPORTS[repo]
     name = repo.partition("/")[2]
-    wanted = Wanted(current_hub(revision or None), repo, _subfolders(name, variant), gguf or None, catalog)
+    hub = current_hub(pin or revision or None)
+    if pin and isinstance(hub, ModelScope):
+        raise SettingError(f"{repo}@{pin} names a revision on Hugging Face; leave that out, or do not use ModelScope")
+    wanted = Wanted(hub, repo, _subfolders(name, variant), gguf or None, catalog)
     try:
         path = (None if refresh else cached_copy(wanted)) or wanted.download()
     except DownloadError as error:
         if repo.startswith(DEFAULT_MODEL) and http_status(error):  # a hub that answers may deliver other models
             raise DownloadError(f"{error}. {_WITHOUT_LAYA}") from error
         raise
-    return Location(_name(name, variant), path) if path.is_dir() else _gguf(path, variant)
+    location = Location(_name(name, variant), path) if path.is_dir() else _gguf(path, variant)
+    commit = hub.commit_of(repo, path)
+    return replace(location, pinned=repo + (f"@{commit}" if commit else "") + (f":{gguf}" if gguf else ""))
+
+
+def split_source(text: str) -> tuple[str, str, str | None]:
+    """Return the repository, the GGUF and the revision in `owner/name@REVISION:GGUF`, or with the last two swapped."""
+    repo, _, gguf = text.rpartition(":") if ":" in text else (text, "", "")
+    if "@" in repo:
+        repo, _, revision = repo.partition("@")
+    elif "@" in gguf and not gguf.lower().endswith(".gguf"):
+        gguf, _, revision = gguf.rpartition("@")
+    else:
+        return repo, gguf, None
+    return repo, gguf, revision
 
 
 def canonical_variant(variant: str) -> str:
