@@ -1,4 +1,4 @@
-// Causal attention over a paged cache.
+// Attention over a paged cache: causal, or bidirectional within each chunk.
 //
 // A page holds, for each key head, keys as [size][kPageTokens] and then values as [kPageTokens][value size]. So keys
 // sit in the lanes for the scores, and a value's components for the mixing. The running softmax moves in spans that
@@ -207,8 +207,10 @@ class PagedHead {
   void open() {
     const Batch& batch = context_.batch;
     const float scale = op_.scalar * kLog2E;  // scores are powers of two
+    const int last_token = batch.offsets[token_rows][sequence_ + 1] - 1;
     for (int q = 0; q < count_; ++q) {
-      positions_[q] = batch.positions[op_.x.kind == selected_rows ? batch.selected[row(q)] : row(q)];
+      const int token = op_.x.kind == selected_rows ? batch.selected[row(q)] : row(q);
+      positions_[q] = batch.positions[op_.causal ? token : last_token];
       const float* const source = context_.x.row(row(q)) + query_head(q) * pages_.size;
       for_vectors(pages_.size,
                   [&](int i, int n) { store(queries_ + q * query_stride_ + i, load(source + i, n) * scale); });
@@ -300,7 +302,7 @@ class PagedHead {
   const int sequence_, head_, first_, count_, sharing_, query_stride_, mixed_stride_, reach_;
   float *const queries_, *const mixed_, *const scores_, *const widened_;
   Upcoming upcoming_;
-  int positions_[kTaskQueries];
+  int positions_[kTaskQueries];  // of the last key that each query sees
   float largest_[kTaskQueries + kLanes], decays_[kTaskQueries + kLanes];  // read a vector at a time from any query
   Vec totals_[kTaskQueries];                                              // of the shares so far, by lane
 };

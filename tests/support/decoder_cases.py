@@ -10,7 +10,7 @@ from adjudge.checkpoint.weights.formats import FORMATS, PLAIN_FORMATS, QUANTIZED
 from adjudge.checkpoint.weights.tensor import Tensor, TileScales
 from adjudge.models.blocks import rope_table
 from adjudge.plan.batch import unpack
-from adjudge.plan.cache import CacheSize, Chunk, pack_chunks, pages_for
+from adjudge.plan.cache import CacheSize, Chunk, is_bidirectional, pack_chunks, pages_for
 from tests.support import op_cases
 from tests.support.op_cases import grid, variants
 
@@ -94,13 +94,13 @@ def _rope(case, head_size, rotated, interleaved):
     return case.trace.plan(x), case.sequences()
 
 
-def _cached(case, heads, key_heads, size, value_size=None, selected=False, window=None, lengths=(1, 90, 33)):
+def _cached(case, heads, key_heads, size, value_size=None, selected=False, lengths=(1, 90, 33), **mask):
     trace, outputs = case.trace, []
     for _ in range(2):  # layers, which must not share their part of a page
         query, key = case.input(heads * size, 1.5), case.input(key_heads * size + 3, 1.5).columns(3, key_heads * size)
         query = trace.gather_rows(query) if selected else query
         value = case.input(key_heads * (value_size or size))
-        outputs.append(trace.cached_attention(query, key, value, size, 0.9 * size**-0.5, window))
+        outputs.append(trace.cached_attention(query, key, value, size, 0.9 * size**-0.5, **mask))
     return trace.plan(*outputs), case.sequences(*lengths)
 
 
@@ -154,6 +154,7 @@ CASES = {
     **variants(
         _cached,
         *grid(heads=[6], key_heads=[2], size=[64], selected=[False, True], window=[None, 20]),
+        *grid(heads=[6], key_heads=[2], size=[64], selected=[False, True], causal=[False]),
         {"heads": 1, "key_heads": 1, "size": 6, "window": 0},
         {"heads": 4, "key_heads": 2, "size": 128},
         {"heads": 9, "key_heads": 1, "size": 40, "value_size": 24},
@@ -203,14 +204,17 @@ def run(executor, sequences, steps=STEPS):
 
 
 def check(name, open_executor, tolerance=1e-5):
-    """In chunks on `open_executor(plan)`, and whole on the reference. The tolerance is as in `op_cases.check`."""
+    """In chunks on `open_executor(plan)`, and whole on the reference unless those chunks are blocks.
+
+    The tolerance is as in `op_cases.check`.
+    """
     plan, sequences = build(name)
     executor = open_executor(plan)
     try:
         results = run(executor, sequences)
     finally:
         executor.close()
-    references = run(ReferenceExecutor(plan), sequences, [2**20])
+    references = run(ReferenceExecutor(plan), sequences, STEPS if is_bidirectional(plan) else [2**20])
     for output in range(len(plan.outputs)):
         ours, expected = (np.concatenate([each[output] for each in side]) for side in (results, references))
         assert np.isfinite(expected).all()

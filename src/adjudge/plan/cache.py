@@ -84,3 +84,8 @@ def pack_chunks(plan: Plan, size: CacheSize, chunks: Sequence[Chunk]) -> Batch:
 
 def is_decoder(plan: Plan) -> bool:
     return bool(page_values(plan) or slot_floats(plan))
+
+
+def is_bidirectional(plan: Plan) -> bool:
+    """Whether a token sees the rest of its chunk, so that results depend on where a sequence is cut into chunks."""
+    return any(isinstance(op, CachedAttention) and not op.causal for op in plan.ops)

@@ -174,10 +174,11 @@ class Attention(Op):
 
 @dataclass(frozen=True, eq=False)
 class CachedAttention(Op):
-    """Write the keys and values to each sequence's pages, then attend causally to all that those pages hold.
+    """Write the keys and values to each sequence's pages, then attend to all that those pages hold.
 
     Queries may be the selected rows alone. A run of consecutive query heads shares each key head. A value head may be
     another size than a key head. A query sees the keys that are at most `window` positions behind it.
+    Unless `causal`, it also sees the rest of its chunk, so a chunk is a block of a block-bidirectional mask.
     """
 
     query: Value
@@ -185,7 +186,8 @@ class CachedAttention(Op):
     value: Value
     head_size: int
     scale: float
-    window: int | None = None
+    window: int | None = None  # only if causal
+    causal: bool = True
 
     @property
     def key_heads(self) -> int:

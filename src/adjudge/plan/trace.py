@@ -96,14 +96,22 @@ class Trace:
         return self._record(ops.Attention(self._like(query), query, key, value, head_size, window, causal, grouped))
 
     def cached_attention(
-        self, query: Value, key: Value, value: Value, head_size: int, scale: float, window: int | None = None
+        self,
+        query: Value,
+        key: Value,
+        value: Value,
+        head_size: int,
+        scale: float,
+        window: int | None = None,
+        causal: bool = True,
     ) -> Value:
         _require(key.rows is value.rows is RowKind.TOKENS, "attention needs every token's key and value")
         _require(key.width % head_size == 0 and query.width % key.width == 0, "query heads do not share keys evenly")
         _require(value.width % (key.width // head_size) == 0, "keys and values differ in their number of heads")
         _require(window is None or 0 <= window < _UNBOUNDED, "the attention window is out of range")
+        _require(causal or window is None, "bidirectional attention cannot have a window")
         out = self._new(query.rows, query.width // key.width * value.width)
-        return self._record(ops.CachedAttention(out, query, key, value, head_size, scale, window))
+        return self._record(ops.CachedAttention(out, query, key, value, head_size, scale, window, causal))
 
     def causal_conv(self, x: Value, weight: Tensor) -> Value:
         _require(x.rows is RowKind.TOKENS, "a convolution needs every token")

@@ -10,7 +10,7 @@ from adjudge.backends.reference import ReferenceExecutor
 from adjudge.checkpoint.weights.formats import FORMATS, QUANTIZED_FORMATS
 from adjudge.checkpoint.weights.tensor import Tensor
 from adjudge.errors import DeviceError
-from adjudge.plan.cache import PAGE_TOKENS, CacheSize, Chunk, pack_chunks
+from adjudge.plan.cache import PAGE_TOKENS, CacheSize, Chunk, is_bidirectional, pack_chunks
 from adjudge.plan.trace import Trace
 from tests.support import decoder_cases
 from tests.support.decoder_cases import CASES, Case, run
@@ -45,9 +45,10 @@ def test_int8_is_near_the_reference(name, isa):
 @pytest.mark.parametrize(("name", "precision"), MODES)
 def test_a_token_has_the_same_bits_however_it_is_chunked_and_batched(name, precision, isa):
     plan, sequences = decoder_cases.build(name)
-    together = run(CpuExecutor(plan, 3, isa, precision), sequences, WHOLE)
+    steps = (1, 4, 1, 7, 1, 1, 1, 17)
+    together = run(CpuExecutor(plan, 3, isa, precision), sequences, steps if is_bidirectional(plan) else WHOLE)
     for ids, expected in zip(sequences, together, strict=True):
-        (alone,) = run(CpuExecutor(plan, 1, isa, precision), [ids], (1, 4, 1, 7, 1, 1, 1, 17))
+        (alone,) = run(CpuExecutor(plan, 1, isa, precision), [ids], steps)
         assert [matrix.tobytes() for matrix in alone] == [matrix.tobytes() for matrix in expected]
 
 

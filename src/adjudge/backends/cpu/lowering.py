@@ -92,7 +92,8 @@ class LoweredPlan:
             case ops.CachedAttention():
                 offset = self._page_values
                 self._page_values += PAGE_TOKENS * (op.key.width + op.value.width)
-                return dict(head_size=op.head_size, window=_window(op.window), scalar=op.scale, cache_offset=offset)
+                mask = dict(window=_window(op.window), causal=op.causal)
+                return dict(head_size=op.head_size, scalar=op.scale, cache_offset=offset, **mask)
             case ops.CausalConv():
                 taps = op.weight.to_float32().T
                 return dict(scale=self._hold(taps), count=len(taps), cache_offset=self._slot_part(op))

@@ -60,7 +60,7 @@ def _attention(op: ops.CachedAttention, query: Matrix, behind: NDArray[Any], his
 
     keys, values = np.split(history, [op.key.width], axis=1)
     scores = op.scale * by_head(query, op.head_size) @ by_head(keys, op.head_size).swapaxes(2, 3)
-    visible = (behind >= 0) & (behind <= (math.inf if op.window is None else op.window))
+    visible = ((behind >= 0) | (not op.causal)) & (behind <= (math.inf if op.window is None else op.window))
     mixed = softmax(np.where(visible, scores, -np.inf)) @ by_head(values, op.value_size)
     return mixed.transpose(2, 0, 1, 3).reshape(-1, op.out.width)
 

@@ -85,6 +85,7 @@ def paged_attention(
         VALUE_COLUMN=value_column(op),
         SCALE=math.log2(math.e) * op.scale,  # the hardware's exponential is in base 2
         WINDOW=op.window,
+        CAUSAL=op.causal,
         SPLIT=parts > 1,
         TENSOR_CORES=tuning.attention.tensor_cores,
         ROWS=tile.rows,
@@ -172,6 +173,7 @@ def _paged_attention(
     VALUE_COLUMN: tl.constexpr,
     SCALE: tl.constexpr,
     WINDOW: tl.constexpr,
+    CAUSAL: tl.constexpr,
     SPLIT: tl.constexpr,
     TENSOR_CORES: tl.constexpr,
     ROWS: tl.constexpr,
@@ -192,7 +194,10 @@ def _paged_attention(
     # A block that is not full repeats its last pair.
     pair = tl.minimum(first_pair + tl.arange(0, ROWS), pairs - 1)
     row, head = query_start + pair // GROUP, key_head * GROUP + pair % GROUP
-    own_position = tl.load(positions + (row if selected is None else tl.load(selected + row)))
+    if CAUSAL:
+        own_position = tl.load(positions + (row if selected is None else tl.load(selected + row)))
+    else:  # every query sees what the chunk's last token does
+        own_position = tl.zeros([ROWS], tl.int32) + tl.load(positions + tl.load(tile + 3) - 1)
     key_start, key_stop = 0, tl.max(own_position) + 1
     if WINDOW is not None:
         key_start = tl.maximum(tl.min(own_position) - WINDOW, 0)
