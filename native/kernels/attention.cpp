@@ -6,24 +6,16 @@
 #include "kernels/functions.h"
 #include "kernels/ops.h"
 #include "kernels/panel.h"
+#include "kernels/query_panel.h"
+#include "kernels/relative_scores.h"
 #include "kernels/x86/tile_ops.h"
 
 namespace adjudge::ISA {
 namespace {
 
-constexpr int kTileRows = kTileSums / 2;
 // One tile's keys and values (24 KiB at a head size of 64) stay in the L1 cache for all panels of a block.
 constexpr int kKeyTile = 48;
 constexpr int kBlockPanels = kBlockQueries / kPanelRows;
-
-// Covers `count` outputs with tiles: full ones, then fours, then single ones.
-template <class Body>
-INLINE void for_tiles(int count, const Body& body) {
-  int i = 0;
-  for (; i + kTileRows <= count; i += kTileRows) body(i, Tile<kTileRows, 2>{});
-  for (; i + 4 <= count; i += 4) body(i, Tile<4, 2>{});
-  for (; i < count; ++i) body(i, Tile<1, 2>{});
-}
 
 // kPanelRows queries of one head.
 struct Queries {
@@ -36,7 +28,8 @@ struct Queries {
 class FloatHead {
  public:
   static size_t floats(const Op& op, int tokens) {
-    return (2 * kBlockPanels + 1) * panel_floats(op) + 2 * size_t(tokens) * AttentionTask::padded_size(op);
+    const size_t own = (2 * kBlockPanels + 1) * panel_floats(op) + 2 * size_t(tokens) * AttentionTask::padded_size(op);
+    return own + RelativeScores::floats(op, tokens);
   }
 
   static void run(const AttentionTask& task, float* memory) {
@@ -55,11 +48,14 @@ class FloatHead {
         panels_(memory),
         features_(reinterpret_cast<Vec*>(panels_ + 2 * kBlockPanels * panel_floats(task.op))),
         keys_(panels_ + (2 * kBlockPanels + 1) * panel_floats(task.op)),
-        values_(keys_ + ptrdiff_t(range_.end - range_.first) * stride_) {
+        values_(keys_ + ptrdiff_t(range_.end - range_.first) * stride_),
+        scale_(task.op.runs ? kLog2E * task.op.scalar : kLog2E / __builtin_sqrtf(size_)),
+        relative_(task, range_, values_ + ptrdiff_t(range_.end - range_.first) * stride_) {
     for (int token = range_.first; token < range_.end; token += kLanes) {
       task.read_rows(task.context.y, token, min(kLanes, range_.end - token), keys_ + offset_of(token));
       task.read_rows(task.context.z, token, min(kLanes, range_.end - token), values_ + offset_of(token));
     }
+    if (task.op.runs) relative_.project_keys(keys_, stride_, scale_, panels_);
   }
 
   static int panel_floats(const Op& op) { return AttentionTask::padded_size(op) * kPanelRows; }
@@ -92,25 +88,22 @@ class FloatHead {
     panel.rows = rows;
     panel.mask = QueryMask(task_, row, rows);
     std::memset(panel.mixed, 0, panel_floats(task_.op) * sizeof(float));
-    const float scale = kLog2E / __builtin_sqrtf(size_);  // scores are powers of two
     for (int v = 0; v < 2; ++v) {
       if (v * kLanes < rows)
         task_.read_lanes(task_.context.x, row + v * kLanes, min(kLanes, rows - v * kLanes), features_);
-      for (int k = 0; k < size_; ++k) store(panel.queries + k * kPanelRows + v * kLanes, features_[k] * scale);
+      for (int k = 0; k < size_; ++k) store(panel.queries + k * kPanelRows + v * kLanes, features_[k] * scale_);
       panel.largest[v] = splat(-0x1p127f);  // finite, so that a tile with no visible key gives no NaN
       panel.total[v] = Vec{};
     }
+    if (task_.op.runs) relative_.project_queries(panel.queries, row, rows);
   }
 
   void absorb(Queries& panel, int first_key, int keys) const {
     alignas(kCacheLine) float scores[kKeyTile * kPanelRows];
     const int size = size_;
-    const float *const queries = panel.queries, *const key = keys_ + offset_of(first_key);
     const ptrdiff_t stride = stride_;
-    for_tiles(keys, [&](int j, auto tile) __attribute__((always_inline)) {
-      for (int k = 0; k < size; ++k) tile.multiply_add(queries + k * kPanelRows, key + j * stride + k, stride);
-      tile.merge_into(scores + j * kPanelRows, [](float*, Vec sum, int) { return sum; });
-    });
+    multiply_panel(panel.queries, keys_ + offset_of(first_key), stride, keys, size, scores);
+    if (task_.op.runs) relative_.add(panel.row, panel.rows, first_key, keys, scores);
     if (QueryMask::is_needed(task_.op)) panel.mask.apply(first_key, keys, scores);
 
     Vec decay[2];
@@ -150,6 +143,8 @@ class FloatHead {
   float* const panels_;
   Vec* const features_;  // of kLanes queries, on their way in or out
   float *const keys_, *const values_;
+  const float scale_;  // which makes scores powers of two
+  const RelativeScores relative_;
 };
 
 AttentionKernel kernel_for([[maybe_unused]] const Op& op) {

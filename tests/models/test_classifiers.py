@@ -157,7 +157,7 @@ def test_the_negative_label_has_several_spellings(folder, negative):
 @pytest.mark.parametrize(
     ("settings", "fragment"),
     [
-        ({"model_type": "deberta-v2"}, "does not run 'deberta-v2' models"),
+        ({"model_type": "albert"}, "does not run 'albert' models"),
         ({"id2label": {}}, "not an NLI classifier"),
         ({"id2label": {"0": "negative", "1": "neutral", "2": "positive"}}, "not an NLI classifier"),
         ({"id2label": dict(enumerate(TWO))}, "classifier.weight has shape [3, 128], not [2, 128]"),

@@ -110,6 +110,14 @@ def _attention(case, head_size, lengths=(1, 150, 33), selected=False, spread=1.5
     return case.trace.plan(mixed), case.rows(lengths, mask.get("grouped", False))
 
 
+def _relative(case, head_size, terms, selected=False, **mask):
+    """Distances past 40 are clamped, and the buckets are in no order."""
+    shapes = {"bias": 2, "position_keys": 2 * head_size, "position_queries": 2 * head_size}
+    tables = {name: case.tensor(23, shapes[name]) for name in terms.split("+")}
+    buckets = case.rng.integers(23, size=81).astype(np.int32) if mask else np.arange(81, dtype=np.int32) * 23 // 81
+    return _attention(case, head_size, selected=selected, buckets=buckets, **tables, **mask)
+
+
 def _layer(case, head_size, lengths, post_norm=False):
     """An encoder's layer, whose ops a backend may join, and hand their results over in layouts of its own."""
     trace, width = case.trace, 2 * head_size
@@ -167,6 +175,13 @@ CASES = {
         *({"head_size": size, "window": 20} for size in (6, 40, 128)),
         {"head_size": 64, "lengths": (400,), "window": 64},
         {"head_size": 16, "spread": 4.0},
+    ),
+    **variants(
+        _relative,
+        {"head_size": 32, "terms": "bias"},
+        {"head_size": 64, "terms": "position_keys+position_queries"},
+        {"head_size": 64, "terms": "position_keys+position_queries", "selected": True},
+        {"head_size": 20, "terms": "bias+position_queries", "grouped": True, "window": 50},
     ),
 }
 

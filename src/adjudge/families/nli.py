@@ -64,10 +64,10 @@ class Nli(EncoderFamily):
         architecture, weights = self._config.architecture, open_weights(location.folder)
         self.plan = architecture.classifier(weights, self._config.labels)
         self.parameters = weights.parameters
-        self.max_positions = architecture.max_position_embeddings
+        self.max_positions = architecture.max_tokens
         self.budget = Budget(self.max_positions)
         self.tokenizer = open_encoder_tokenizer(location.folder, architecture.vocab_size, literal_text)
-        self._frame = self.tokenizer.pair_frame()
+        self._frame_tokens = sum(map(len, self.tokenizer.pair_frame()))
 
     @classmethod
     def recognises(cls, location: Location) -> bool:
@@ -83,10 +83,10 @@ class Nli(EncoderFamily):
 
     def prompt(self, question: Question, state: State, budget: Budget) -> Prompt:
         """Return a sequence for each hypothesis. Only the state is ever cut."""
-        max_len, (before, between, after) = budget.max_len, self._frame
+        max_len = budget.max_len
         assert max_len
         hypotheses = [self.tokenizer.encode_recurring(text) for text in _hypotheses(question)]
-        rooms = [max_len - len(before + between + hypothesis + after) for hypothesis in hypotheses]
+        rooms = [max_len - self._frame_tokens - len(hypothesis) for hypothesis in hypotheses]
         room = min(rooms)
         if room < 0:
             problem = f"its instructions and one option have {max_len - room:,} tokens, and max_len is {max_len:,}"
@@ -94,7 +94,7 @@ class Nli(EncoderFamily):
         if len(state.ids) > room and not budget.allow_truncation:
             raise state_over_budget(question, state, room, max_len)
         sequences = [
-            self._config.architecture.sequence(before + state.fitted(own) + between + hypothesis + after)
+            self._config.architecture.sequence(*self.tokenizer.pair(state.fitted(own), hypothesis))
             for hypothesis, own in zip(hypotheses, rooms, strict=True)
         ]
         return Prompt(sequences, Cut(state=max(0, len(state.ids) - room)))

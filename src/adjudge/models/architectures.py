@@ -8,11 +8,23 @@ from adjudge.models.decoders.minimax_m2 import MiniMaxM2
 from adjudge.models.decoders.qwen import Qwen2, Qwen3, Qwen3Moe
 from adjudge.models.decoders.qwen3_5 import Qwen35, Qwen35Moe
 from adjudge.models.encoder import EncoderConfig
+from adjudge.models.encoders.bert import BertConfig
+from adjudge.models.encoders.deberta import DebertaConfig
+from adjudge.models.encoders.distilbert import DistilBertConfig
+from adjudge.models.encoders.mpnet import MpnetConfig
+from adjudge.models.encoders.roberta import RobertaConfig
 from adjudge.models.modernbert import ModernBertConfig
 
 # By the `model_type` of config.json.
 ARCHITECTURES: dict[str, type[EncoderConfig] | type[DecoderConfig]] = {
     "bart": BartConfig,
+    "bert": BertConfig,
+    "roberta": RobertaConfig,
+    "xlm-roberta": RobertaConfig,
+    "camembert": RobertaConfig,
+    "distilbert": DistilBertConfig,
+    "mpnet": MpnetConfig,
+    "deberta-v2": DebertaConfig,
     "modernbert": ModernBertConfig,
     "llama": Llama,
     "mistral": Mistral,

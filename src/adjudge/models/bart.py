@@ -41,6 +41,10 @@ class BartConfig(EncoderConfig, kw_only=True):
         if not 0 <= self.decoder_start_token_id < self.vocab_size:
             raise ValueError("decoder_start_token_id is outside the vocabulary")
 
+    @property
+    def width(self) -> int:
+        return self.d_model
+
     def classifier(self, weights: Weights, labels: int) -> Plan:
         scope = Scope(Trace(), weights)
         x = _decoder(scope / "model.decoder", self, _encoder(scope / "model.encoder", self))
@@ -49,7 +53,7 @@ class BartConfig(EncoderConfig, kw_only=True):
         weights.refuse_leftovers(unused=[*_TIED_EMBEDDINGS, "model.*.version"])
         return scope.trace.plan(logits)
 
-    def sequence(self, ids: Sequence[int]) -> TokenSequence:
+    def sequence(self, ids: Sequence[int], types: Sequence[int] | None = None) -> TokenSequence:
         return TokenSequence([len(ids) - 1], **{IDS: ids, DECODER_IDS: (self.decoder_start_token_id, *ids[:-1])})
 
 

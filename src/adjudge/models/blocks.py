@@ -11,7 +11,7 @@ from adjudge.plan.ops import Function, Value
 from adjudge.plan.trace import Trace
 
 # Activations as transformers' configs name them.
-ActivationName = Literal["gelu", "gelu_python", "gelu_new", "gelu_pytorch_tanh", "relu", "silu", "swish"]
+ActivationName = Literal["gelu", "gelu_python", "gelu_new", "gelu_pytorch_tanh", "relu", "silu", "swish", "tanh"]
 ACTIVATIONS: dict[ActivationName, Function] = {
     "gelu": "gelu",
     "gelu_python": "gelu",
@@ -20,6 +20,7 @@ ACTIVATIONS: dict[ActivationName, Function] = {
     "relu": "relu",
     "silu": "silu",
     "swish": "silu",
+    "tanh": "tanh",
 }
 
 

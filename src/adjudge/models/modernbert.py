@@ -65,6 +65,16 @@ class ModernBertConfig(EncoderConfig, kw_only=True):
         local = self.local_rope_theta if layer_type == "sliding_attention" else None
         return stated or local or self.global_rope_theta
 
+    @property
+    def width(self) -> int:
+        return self.hidden_size
+
+    def hidden_states(self, scope: Scope, selected_only: bool = False) -> Value:
+        prefixed = f"{scope.prefix}model.final_norm.weight" in scope.weights
+        x = encoder(scope / "model" if prefixed else scope, self)
+        scope.weights.refuse_leftovers(unused=["head.*", "decoder.*"])  # those of its pretraining
+        return scope.trace.gather_rows(x) if selected_only else x
+
     def classifier(self, weights: Weights, labels: int) -> Plan:
         trace = Trace()
         scope = Scope(trace, weights)

@@ -1,5 +1,6 @@
 """The ops of a plan. `backends/reference/` defines what each one computes."""
 
+import math
 from dataclasses import dataclass, fields
 from enum import IntEnum
 from typing import Literal
@@ -157,10 +158,14 @@ class Rope(Op):
 
 @dataclass(frozen=True, eq=False)
 class Attention(Op):
-    """Softmax attention within each sequence, scaled by 1 / sqrt(head_size). Queries may be the selected rows alone.
+    """Softmax attention within each sequence, scaled by `scale`. Queries may be the selected rows alone.
 
     A query sees the keys whose position is at most `window` away and, if `causal`, not after its own.
     If `grouped`, tokens of two different non-zero groups do not see each other.
+
+    With `buckets`, scores depend on the distance d, the query's position less the key's, clamped to +-reach. With
+    b = buckets[reach + d], a head's score is (q k + q position_keys[b] + k position_queries[b]) * scale + bias[b], and
+    each of the three tensors is optional.
     """
 
     query: Value
@@ -170,6 +175,16 @@ class Attention(Op):
     window: int | None = None
     causal: bool = False
     grouped: bool = False
+    buckets: NDArray[np.int32] | None = None  # [2 * reach + 1]
+    bias: Tensor | None = None  # [buckets, heads]
+    position_keys: Tensor | None = None  # [buckets, width], in F32 like the next
+    position_queries: Tensor | None = None
+
+    @property
+    def scale(self) -> float:
+        """One over the root of the number of products that are summed in a score."""
+        terms = 1 + (self.position_keys is not None) + (self.position_queries is not None)
+        return 1 / math.sqrt(terms * self.head_size)
 
 
 @dataclass(frozen=True, eq=False)

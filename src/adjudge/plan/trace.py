@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from adjudge.checkpoint.weights.tensor import Tensor
 from adjudge.errors import CheckpointError
@@ -86,14 +86,24 @@ class Trace:
         window: int | None = None,
         causal: bool = False,
         grouped: bool = False,
+        *,
+        buckets: NDArray[np.int32] | None = None,
+        bias: Tensor | None = None,
+        position_keys: Tensor | None = None,
+        position_queries: Tensor | None = None,
     ) -> Value:
         _require(query.width % heads == 0, f"a width of {query.width} does not divide into {heads} heads")
         _require(query.width == key.width == value.width, "queries, keys and values differ in width")
         _require(key.rows is value.rows is RowKind.TOKENS, "attention needs every token's key and value")
         if grouped:
             self._bound(GROUPS, _UNBOUNDED)
-        head_size = query.width // heads
-        return self._record(ops.Attention(self._like(query), query, key, value, head_size, window, causal, grouped))
+        for table, width in (bias, heads), (position_keys, query.width), (position_queries, query.width):
+            if table is not None:
+                assert buckets is not None and len(buckets) % 2 and (table is bias or table.format == "F32")
+                fits = table.shape[1:] == (width,) and 0 <= buckets.min() <= buckets.max() < table.shape[0]
+                _require(fits, f"{table.name} does not have a row for each distance")
+        mask, relative = (window, causal, grouped), (buckets, bias, position_keys, position_queries)
+        return self._record(ops.Attention(self._like(query), query, key, value, query.width // heads, *mask, *relative))
 
     def cached_attention(
         self,

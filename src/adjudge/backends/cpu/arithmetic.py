@@ -27,7 +27,7 @@ def packs_weights(plan: Plan, isa: str) -> bool:
 
 def _arithmetic(op: ops.Op, precision: str, on_tiles: bool) -> str:
     if isinstance(op, ops.Attention):
-        return "bf16" if on_tiles and precision in ("bf16", "int8") else "fp32"
+        return "bf16" if on_tiles and precision in ("bf16", "int8") and op.buckets is None else "fp32"
     formats = {weight.format for weight in ops.multiplied_weights(op)}
     plain = formats <= set(PLAIN_FORMATS)
     if precision == "int8":

@@ -88,7 +88,8 @@ class LoweredPlan:
                 table = dict(weight=weight(op.table), count=op.table.shape[1])
                 return dict(head_size=op.head_size, interleaved=op.interleaved, **table)
             case ops.Attention():
-                return dict(head_size=op.head_size, window=_window(op.window), causal=op.causal, grouped=op.grouped)
+                mask = dict(window=_window(op.window), causal=op.causal, grouped=op.grouped)
+                return dict(head_size=op.head_size, **mask, **self._relative_terms(op))
             case ops.CachedAttention():
                 offset = self._page_values
                 self._page_values += PAGE_TOKENS * (op.key.width + op.value.width)
@@ -108,6 +109,14 @@ class LoweredPlan:
                 experts = (abi.NativeWeight * len(matrices))(*matrices)
                 return dict(experts=experts, count=len(op.gate), head_size=op.gate[0].shape[0])
         return {}
+
+    def _relative_terms(self, op: ops.Attention) -> dict[str, Any]:
+        """kernels/relative_scores.h says what these fields mean."""
+        if op.buckets is None:
+            return {}
+        buckets = dict(runs=self._hold(op.buckets), count=len(op.buckets) // 2, groups=int(op.buckets.max()) + 1)
+        tables = dict(weight=self._weight(op.position_keys), gate=self._weight(op.position_queries))
+        return dict(scalar=op.scale, bias=self._vector(op.bias), **buckets, **tables)
 
     def _slot_part(self, op: ops.CausalConv | ops.GatedDelta) -> int:
         self._slot_floats += op.state_floats

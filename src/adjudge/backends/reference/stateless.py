@@ -115,9 +115,6 @@ def _experts(op: ops.Experts, x: Matrix, routes: Matrix) -> Matrix:
 
 
 def _attention(op: ops.Attention, batch: Batch, query: Matrix, key: Matrix, value: Matrix) -> Matrix:
-    def by_head(x: Matrix) -> Matrix:  # [heads, rows, head_size]
-        return x.reshape(len(x), -1, op.head_size).swapaxes(0, 1)
-
     token_of = batch.selected if op.query.rows is RowKind.SELECTED else np.arange(len(query))
     positions = batch.inputs[POSITIONS]
     out = np.empty_like(query)
@@ -133,7 +130,27 @@ def _attention(op: ops.Attention, batch: Batch, query: Matrix, key: Matrix, valu
             if op.grouped:
                 own, other = batch.inputs[GROUPS][token_of[chunk], None], batch.inputs[GROUPS][keys]
                 visible &= (own == other) | (own == 0) | (other == 0)
-            scores = by_head(query[chunk]) @ by_head(key[keys]).swapaxes(1, 2) / math.sqrt(op.head_size)
-            mixed = softmax(np.where(visible, scores, -np.inf)) @ by_head(value[keys])
+            scores = _scores(op, _by_head(op, query[chunk]), _by_head(op, key[keys]), behind)
+            mixed = softmax(np.where(visible, scores, -np.inf)) @ _by_head(op, value[keys])
             out[chunk] = mixed.swapaxes(0, 1).reshape(-1, op.out.width)
     return out
+
+
+def _scores(op: ops.Attention, query: Matrix, key: Matrix, behind: NDArray[np.int32]) -> Matrix:
+    """[heads, queries, keys]"""
+    products = query @ key.swapaxes(1, 2)
+    if op.buckets is None:
+        return products * op.scale
+    reach = len(op.buckets) // 2
+    buckets = op.buckets[reach + np.clip(behind, -reach, reach)]
+    rows, columns = np.indices(buckets.shape)
+    if op.position_keys is not None:
+        products += (query @ _by_head(op, wide(op.position_keys)).swapaxes(1, 2))[:, rows, buckets]
+    if op.position_queries is not None:
+        products += (key @ _by_head(op, wide(op.position_queries)).swapaxes(1, 2))[:, columns, buckets]
+    return products * op.scale + (0 if op.bias is None else wide(op.bias).T[:, buckets])
+
+
+def _by_head(op: ops.Attention, x: Matrix) -> Matrix:
+    """[heads, rows, head_size]"""
+    return x.reshape(len(x), -1, op.head_size).swapaxes(0, 1)

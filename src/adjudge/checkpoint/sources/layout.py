@@ -7,12 +7,15 @@ from pathlib import PurePosixPath
 from adjudge.checkpoint.location import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
+    ADDED_TOKENS,
+    BPE_FILES,
     DECIDER_CONFIG,
     GGUF_TOKENIZER_FILES,
     LAYA_CONFIG,
     TOKENIZER,
     TOKENIZER_EXTRAS,
     TRANSFORMERS_CONFIG,
+    WORDPIECE_FILES,
 )
 from adjudge.checkpoint.weights.gguf import SPLIT_SUFFIX, part_names
 from adjudge.checkpoint.weights.safetensors import SHARD_INDEX, SINGLE_FILE
@@ -43,10 +46,17 @@ def needed_files(present: Collection[str], subfolder: str, family_files: Collect
     elif is_adapter(names):
         needed = [ADAPTER_CONFIG, *names & {TOKENIZER}, *optional, ADAPTER_WEIGHTS]
     elif TRANSFORMERS_CONFIG in names:
-        needed = [TRANSFORMERS_CONFIG, TOKENIZER, *optional, weights]
+        needed = [TRANSFORMERS_CONFIG, *_tokenizer_files(names), *optional, weights]
     else:
         needed = []
     return [prefix + name for name in needed]
+
+
+def _tokenizer_files(names: set[str]) -> list[str]:
+    for older in WORDPIECE_FILES, BPE_FILES:
+        if TOKENIZER not in names and names.issuperset(older):
+            return [*older, *names & {ADDED_TOKENS}]
+    return [TOKENIZER]
 
 
 def names_under(present: Collection[str], subfolder: str) -> set[str]:

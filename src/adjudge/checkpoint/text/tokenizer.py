@@ -84,19 +84,15 @@ class Tokenizer:
             return ids
         return (self._required_bos, *ids)
 
+    def pair(self, first: Ids, second: Ids) -> tuple[Ids, Ids]:
+        """Return the ids and the token types of two texts, with the special tokens that frame them."""
+        (before, between, after), types = self._pair_template
+        ids = before + first + between + second + after
+        return ids, types[0] + types[1][:1] * len(first) + types[2] + types[3][:1] * len(second) + types[4]
+
     def pair_frame(self) -> tuple[Ids, Ids, Ids]:
         """Return the special tokens that go before, between and after a pair of texts."""
-        pair = self._library.encode("a", "b")
-        frame: list[Ids] = [(), (), ()]
-        place = 0
-        for added, run in groupby(zip(pair.ids, pair.special_tokens_mask, strict=True), key=lambda item: item[1]):
-            if added:
-                frame[place] = tuple(token for token, _ in run)
-            else:
-                place += 1
-        if not all(frame):
-            raise CheckpointError(f"{self.path} has no template for a pair of texts, which a classifier needs")
-        return frame[0], frame[1], frame[2]
+        return self._pair_template[0]
 
     def token_bytes(self, token: int) -> bytes:
         """Return what a token adds to a text, which is nothing for an id that only pads the model's table."""
@@ -129,6 +125,17 @@ class Tokenizer:
     def prefixes_space(self) -> bool:
         """Whether it puts a space before a text's first word, as SentencePiece does."""
         return b"".join(map(self.token_bytes, self.encode("a"))) == b" a"
+
+    @cached_property
+    def _pair_template(self) -> tuple[tuple[Ids, Ids, Ids], list[Ids]]:
+        """The frame of a sample pair, and the token types of its five runs: the frame's three, and the texts."""
+        pair = self._library.encode("a", "b")
+        places = range(len(pair.ids))
+        runs = [list(run) for _, run in groupby(places, key=lambda place: pair.special_tokens_mask[place])]
+        if len(runs) != 5:
+            raise CheckpointError(f"{self.path} has no template for a pair of texts, which a classifier needs")
+        before, between, after = (tuple(pair.ids[place] for place in run) for run in runs[::2])
+        return (before, between, after), [tuple(pair.type_ids[place] for place in run) for run in runs]
 
     @cached_property
     def _literal_library(self) -> tokenizers.Tokenizer:

@@ -36,6 +36,7 @@ from adjudge.checkpoint.text.gguf_tokenizer import (
     token_types,
 )
 from adjudge.checkpoint.text.tokenizer import Tokenizer
+from adjudge.checkpoint.text.vocabulary_files import from_vocabulary
 from adjudge.checkpoint.weights.gguf import Gguf, read_gguf
 from adjudge.errors import CheckpointError, first_line, quote
 
@@ -53,8 +54,7 @@ def open_tokenizer(location: Location) -> Tokenizer:
 
 def open_encoder_tokenizer(folder: Path, vocabulary_size: int, literal: bool = False) -> Tokenizer:
     """Return an encoder's tokenizer. With `literal`, it reads the text of a special token as any other text."""
-    path = folder / TOKENIZER
-    library = _read_tokenizer(path)
+    path, library = from_vocabulary(folder) or (folder / TOKENIZER, _read_tokenizer(folder / TOKENIZER))
     library.encode_special_tokens = literal
     size = library.get_vocab_size()
     if size > vocabulary_size:

@@ -1,0 +1,1 @@
+"""BERT and the encoders that descend from it, a file each."""
