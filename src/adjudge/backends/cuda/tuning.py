@@ -14,6 +14,10 @@ _LARGEST_HEAD = 128
 # Without this cap, which is the most there are, the assembler may spill a few to fit in one more program.
 _ALL_REGISTERS = 255
 _FEW_ROWS = 16  # one tensor core's product
+GEMV_ROWS = 4  # up to this many rows each read a matrix for themselves, which gives the GPU many more programs
+MOST_PARTS = 4  # into which a product's depth is split
+_LEAST_PART_DEPTH = 256  # four steps, which fill the pipeline of loads
+_WARP_DEPTH = 512  # a run of 16 weights for each thread
 
 
 @dataclass(frozen=True)
@@ -62,21 +66,31 @@ class Tuning:
     multiprocessors: int
     key_splits: int = 16  # with 8 key heads, one sequence then occupies 128 multiprocessors
     row_values: int = 1024  # 4 warps with 8 values a thread: the 16 bytes of float16 that one instruction can move
+    gemv_columns: int = 2  # the fewest that hold a column and its gate
 
     def gemm_tile(self, rows: int, width: int) -> GemmTile:
         """Large tiles move fewer bytes, which pays once they occupy most of the GPU."""
         large = self.large_gemm
         return large if 3 * rows * width >= 2 * self.multiprocessors * large.rows * large.columns else self.small_gemm
 
+    def depth_parts(self, tile: GemmTile, rows: int, width: int, depth: int) -> int:
+        """Return into how many parts to split a product whose tiles alone would leave multiprocessors idle."""
+        programs = -(-rows // tile.rows) * -(-width // tile.columns)
+        return max(1, min(MOST_PARTS, self.multiprocessors // programs, depth // _LEAST_PART_DEPTH))
+
+    def gemv_tile(self, depth: int, integers: bool) -> GemmTile:
+        """Warps split the depth. Integer products round each activation first, and so share it among more columns."""
+        warps = min(4, _side(depth) // _WARP_DEPTH or 1)
+        return GemmTile(1, self.gemv_columns * (4 if integers else 1), warps * _WARP_DEPTH, warps, 1)
+
     def stored_tile(self, rows: int) -> GemmTile:
-        """Up to four rows each dequantize the matrix for themselves, which gives the GPU many more programs."""
         one, few, many = self.stored_gemms
-        return one if rows <= 4 else few if rows <= 2 * _FEW_ROWS else many
+        return one if rows <= GEMV_ROWS else few if rows <= 2 * _FEW_ROWS else many
 
     def expert_tile(self, rows: int, share: float) -> GemmTile:
         """Each expert gets this share of the rows. While they rarely meet in one, sorting them would save nothing."""
         one, few, many = self.stored_gemms
-        return one if rows <= 4 or rows * share <= 0.5 else few if rows * share <= 2 * _FEW_ROWS else many
+        return one if rows <= GEMV_ROWS or rows * share <= 0.5 else few if rows * share <= 2 * _FEW_ROWS else many
 
     def paged_tile(self, head_size: int, value_size: int, queries: int) -> PagedTile:
         """Past 128 values a head would spill, so programs share it out and each works out the scores for itself."""
@@ -112,7 +126,7 @@ def tune_for_interpreter(mode: Mode, head_size: int) -> Tuning:
         tile = replace(tile, tensor_cores=False)
     product = GemmTile(256, 256, 64, 4, 2)
     stored = GemmTile(1, 512, 512, 4, 2), GemmTile(_FEW_ROWS, 512, 256, 4, 2), GemmTile(64, 512, 256, 4, 2)
-    return Tuning(tile, product, product, stored, 1, key_splits=2, row_values=2**16)
+    return Tuning(tile, product, product, stored, 3, key_splits=2, row_values=2**16, gemv_columns=128)
 
 
 def _side(size: int) -> int:

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Hashable, Sequence
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,11 +11,10 @@ from numpy.typing import NDArray
 
 from adjudge.backends.cuda.buckets import round_up
 from adjudge.backends.cuda.device import Device
+from adjudge.backends.cuda.fusion import joined_linears, stays_stored
 from adjudge.backends.cuda.kernels.formats import LOW_SCALE
 from adjudge.backends.cuda.kernels.stored import Fields, Stored
 from adjudge.backends.cuda.modes import Mode
-from adjudge.backends.executor import has_cache
-from adjudge.checkpoint.weights.formats import PLAIN_FORMATS
 from adjudge.checkpoint.weights.tensor import Tensor
 from adjudge.plan import ops
 from adjudge.plan.ops import Plan
@@ -23,6 +23,14 @@ from adjudge.plan.ops import Plan
 def padded(width: int) -> int:
     """The columns that a product takes up. Aligned rows keep cuBLAS and our kernels on their 16-byte loads."""
     return round_up(width, 16)
+
+
+class JoinedWeights(NamedTuple):
+    """The weights of linear ops that are one product."""
+
+    matrix: Stored
+    bias: torch.Tensor | None
+    starts: dict[ops.Linear, int]  # each op's first column in the product
 
 
 class DeviceWeights:
@@ -34,19 +42,24 @@ class DeviceWeights:
         self.matrices: dict[ops.Linear, list[torch.Tensor]] = {}
         # All other matrices: gate, up and down for experts, and otherwise one, with a gate's rows after the weight's.
         self.stored: dict[ops.Op, list[Stored]] = {}
+        self.joined: dict[ops.Op, JoinedWeights] = {}  # but for these, which are listed under each of their ops
         uploaded: dict[Hashable, Stored] = {}
 
         def once(*tensors: Tensor) -> list[Stored]:
             """Layers share a RoPE table, and a head may be the embeddings."""
             key = tuple(map(_identity, tensors))
             if key not in uploaded:
-                uploaded[key] = _upload_stored(tensors, padded(tensors[0].shape[0]), device)
+                uploaded[key] = _upload_stored(tensors, _padded_starts(tensors), device)
             return [uploaded[key]]
 
-        encoder = not has_cache(plan)
+        for linears in joined_linears(plan):
+            self.joined |= dict.fromkeys(linears, _upload_joined(linears, device))
+        is_stored = stays_stored(plan)
         for op in plan.ops:
             match op:
-                case ops.Linear() if encoder and op.weight.format in PLAIN_FORMATS:
+                case ops.Linear() if op in self.joined:
+                    pass
+                case ops.Linear() if not is_stored(op):
                     self.matrices[op] = _upload_matrix(op, mode, device)
                 case ops.Linear() | ops.HeadLinear():
                     self.stored[op] = once(*ops.multiplied_weights(op))
@@ -54,7 +67,7 @@ class DeviceWeights:
                     self.stored[op] = once(op.table)
                 case ops.Experts():
                     stacks = op.gate, op.up, op.down
-                    self.stored[op] = [_upload_stored(stack, stack[0].shape[0], device) for stack in stacks]
+                    self.stored[op] = [_upload_experts(stack, device) for stack in stacks]
                 case ops.CausalConv():
                     self.vectors[op.weight] = device.upload(_to_torch(op.weight.to_float32().T))
                 case ops.GatherColumns():
@@ -67,18 +80,39 @@ def _identity(tensor: Tensor) -> Hashable:
     return tensor.format, tensor.data.ctypes.data, tensor.data.shape, tensor.data.strides, tensor.scales
 
 
-def _upload_stored(tensors: Sequence[Tensor], pitch: int, device: Device) -> Stored:
-    """Each starts `pitch` rows after the one before."""
-    format, (rows, depth) = tensors[0].format, tensors[0].shape
+def _padded_starts(tensors: Sequence[Tensor]) -> list[int]:
+    return list(accumulate((padded(tensor.shape[0]) for tensor in tensors), initial=0))
+
+
+def _upload_joined(linears: Sequence[ops.Linear], device: Device) -> JoinedWeights:
+    weights = [op.weight for op in linears]
+    starts = _padded_starts(weights)
+    bias = np.zeros(starts[-1], np.float32)
+    for op, start in zip(linears, starts, strict=False):
+        if op.bias:
+            bias[start : start + op.out.width] = op.bias.to_float32()
+    uploaded_bias = device.upload(_to_torch(bias)) if any(op.bias for op in linears) else None
+    matrix = _upload_stored(weights, starts, device)
+    return JoinedWeights(matrix, uploaded_bias, dict(zip(linears, starts, strict=False)))
+
+
+def _upload_experts(stack: Sequence[Tensor], device: Device) -> Stored:
+    return _upload_stored(stack, [index * stack[0].shape[0] for index in range(len(stack) + 1)], device)
+
+
+def _upload_stored(tensors: Sequence[Tensor], starts: Sequence[int], device: Device) -> Stored:
+    """`starts` has each tensor's first row, and then the number of rows in all."""
+    format, depth = tensors[0].format, tensors[0].shape[1]
     spans = [tensor.scales.columns for tensor in tensors if tensor.scales]
     span = math.gcd(*(each if each < depth else round_up(depth, 32) for each in spans))
     fields: dict[str, torch.Tensor] = {}
-    for index, tensor in enumerate(tensors):
+    for tensor, start in zip(tensors, starts, strict=False):
+        rows = tensor.shape[0]
         for name, array in _fields(tensor, span).items():
             values = _to_torch(array.reshape(rows, -1), format)
             if name not in fields:
-                fields[name] = device.empty((len(tensors) * pitch, values.shape[1]), values.dtype)
-            fields[name][index * pitch :][:rows].copy_(values)
+                fields[name] = device.empty((starts[-1], values.shape[1]), values.dtype)
+            fields[name][start : start + rows].copy_(values)
     return Stored(format, depth, Fields(**fields), span)
 
 

@@ -21,12 +21,15 @@ from adjudge.backends.cuda.tuning import Tuning
 def exact_gemm(
     tuning: Tuning, out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, low_weight: torch.Tensor | None = None
 ) -> None:
-    """out = x weight. `out` is dense float32, x is float32 or split, and both weights are [depth, width] alike."""
+    """out = x weight. `out` is dense float32, x is float32 or split, and both weights are [depth, width] alike.
+
+    Each part of `out` gets the sum over its share of the depth, and whoever reads it adds them up (split-K).
+    """
     (parts, rows, depth), width = x.shape, weight.shape[1]
     tile = tuning.gemm_tile(rows, width)
     # Columns first: programs that run together then share their rows of x, and the weights stay in the L2 cache.
-    _exact_gemm[triton.cdiv(width, tile.columns), triton.cdiv(rows, tile.rows)](
-        *(x, x.stride(0), x.stride(1), weight, low_weight, *weight.stride(), out, rows, width, depth),
+    _exact_gemm[triton.cdiv(width, tile.columns), triton.cdiv(rows, tile.rows), len(out)](
+        *(x, x.stride(0), x.stride(1), weight, low_weight, *weight.stride(), out, out.stride(0), rows, width, depth),
         SPLIT=parts > 1,
         ROWS=tile.rows,
         COLUMNS=tile.columns,
@@ -39,6 +42,14 @@ def exact_gemm(
 
 
 @triton.jit
+def share_of_depth(depth, STEP: tl.constexpr):
+    """The start and stop of this program's steps, where the grid's third axis splits the depth."""
+    share = tl.cdiv(depth, tl.num_programs(2) * STEP) * STEP
+    first = tl.program_id(2) * share
+    return first, tl.minimum(first + share, depth)
+
+
+@triton.jit
 def _exact_gemm(
     x,
     part_stride,
@@ -48,6 +59,7 @@ def _exact_gemm(
     depth_stride,
     column_stride,
     out,
+    out_part_stride,
     rows,
     width,
     depth,
@@ -58,14 +70,15 @@ def _exact_gemm(
 ):
     first_row = tl.program_id(1) * ROWS
     x += first_row.to(tl.int64) * x_stride  # offsets within a tile then fit in 32 bits
-    out += first_row.to(tl.int64) * width
+    out += first_row.to(tl.int64) * width + tl.program_id(2) * out_part_stride
     row = tl.arange(0, ROWS)[:, None]
     column = (tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     inner = tl.arange(0, STEP)
     in_rows = row < rows - first_row
 
     sums = tl.zeros([ROWS, COLUMNS], tl.float32)
-    for start in range(0, depth, STEP):
+    first, stop = share_of_depth(depth, STEP)
+    for start in range(first, stop, STEP):
         left = x + row * x_stride + (start + inner)[None, :]
         left_mask = in_rows & (inner[None, :] < depth - start)
         right = (start + inner)[:, None] * depth_stride + column * column_stride

@@ -133,7 +133,7 @@ def _write_cache(
     column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     live = row < tl.load(count)
     table, position = pages + tl.load(tables + row, live, 0), tl.load(positions + row, live, 0)
-    entries = _entries(cache, page_stride, table, position, live, ENTRY) + column
+    entries = find_entries(cache, page_stride, table, position, live, ENTRY) + column
     is_key, mask = column < KEY_WIDTH, live & (column < ENTRY)
     for part in tl.static_range(PARTS):
         keys = tl.load(key + part * key_part_stride + row * key_stride + column, mask & is_key)
@@ -142,7 +142,7 @@ def _write_cache(
 
 
 @triton.jit
-def _entries(cache, page_stride, table, position, mask, ENTRY: tl.constexpr):
+def find_entries(cache, page_stride, table, position, mask, ENTRY: tl.constexpr):
     page = tl.load(table + position // _PAGE_TOKENS, mask, 0)
     return cache + page.to(tl.int64) * page_stride + position % _PAGE_TOKENS * ENTRY
 
@@ -220,7 +220,7 @@ def _paged_attention(
     for start in range(key_start, key_stop, KEYS):
         position = start + tl.arange(0, KEYS)
         exists = position < key_stop  # the rest of a page may hold NaN, so it is never read
-        entries = _entries(cache, page_stride, table, position, exists, ENTRY)[:, None]
+        entries = find_entries(cache, page_stride, table, position, exists, ENTRY)[:, None]
         keys = entries + key_head * HEAD + inner
         if HEAD <= DEPTH:
             k, k_low = load_operand(keys, PART, exists[:, None] & (inner < HEAD), SPLIT, TENSOR_CORES)

@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from adjudge.backends.cuda.kernels.formats import Target, store
+from adjudge.backends.cuda.kernels.formats import Target, load_sum, partial_sums, store
 from adjudge.backends.cuda.tuning import Tuning
 from adjudge.plan.ops import Rope
 
@@ -28,7 +28,7 @@ def rope(
     half = triton.next_power_of_2(rotated // 2)
     tile_heads = max(1, tuning.row_values // triton.next_power_of_2(head_size // 2))
     _rope[(triton.cdiv(rows * width // head_size, tile_heads),)](
-        *(x, x.stride(1), bias, table, positions, *out, target.stride(0), target.stride(1), rows),
+        *(x, x.stride(1), *partial_sums(x), bias, table, positions, *out, target.stride(0), target.stride(1), rows),
         HEADS=width // head_size,
         ROTATED=op.x.width // head_size,
         HEAD=head_size,
@@ -42,10 +42,12 @@ def rope(
     )
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["parts"])
 def _rope(
     x,
     x_stride,
+    parts,
+    part_stride,
     bias,
     table,
     positions,
@@ -73,7 +75,8 @@ def _rope(
     PARTNER: tl.constexpr = 1 if INTERLEAVED else HALF
 
     inputs = x + row * x_stride
-    u, v = _biased(inputs, bias, column, mask), _biased(inputs, bias, column + PARTNER, mask)
+    u = _biased(inputs, parts, part_stride, bias, column, mask)
+    v = _biased(inputs, parts, part_stride, bias, column + PARTNER, mask)
     angles = table + tl.load(positions + row, row < rows, 0) * (2 * HALF) + component
     cos = tl.load(angles, mask & (head < ROTATED), 1.0)
     sin = tl.load(angles + HALF, mask & (head < ROTATED), 0.0)
@@ -84,13 +87,13 @@ def _rope(
     if HEAD > 2 * HALF:
         rest = 2 * HALF + tl.arange(0, TILE_REST)[None, :]
         in_rest = (row < rows) & (rest < HEAD)
-        kept = _biased(inputs, bias, head * HEAD + rest, in_rest)
+        kept = _biased(inputs, parts, part_stride, bias, head * HEAD + rest, in_rest)
         store(kept, wide, operand, row * out_stride + head * HEAD + rest, out_part_stride, in_rest, SPLIT)
 
 
 @triton.jit
-def _biased(inputs, bias, column, mask):
-    y = tl.load(inputs + column, mask, 0.0).to(tl.float32)
+def _biased(inputs, parts, part_stride, bias, column, mask):
+    y = load_sum(inputs + column, mask, parts, part_stride)
     if bias is not None:
         y += tl.load(bias + column, mask, 0.0)
     return y

@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from adjudge.backends.cuda.kernels.formats import Target, store
+from adjudge.backends.cuda.kernels.formats import Target, load_sum, partial_sums, store
 from adjudge.backends.cuda.tuning import Tuning
 from adjudge.plan.ops import Function
 
@@ -37,7 +37,8 @@ def rowwise(
 ) -> None:
     """out = function(scale * x[index] + bias) * (gate + gate_bias) + residual, and norm.out = norm(out).
 
-    A norm that is narrower than x takes each head as a row, and comes alone.
+    A norm that is narrower than x takes each head as a row, and comes alone. x and the gate may be partial sums of one
+    product.
     """
     width = x.shape[2] if norm.weight is None else len(norm.weight)
     heads = x.shape[2] // width
@@ -47,7 +48,7 @@ def rowwise(
         columns = min(columns, tuning.row_values)
     tile_rows = max(1, tuning.row_values // columns)
     _rowwise[triton.cdiv(rows, tile_rows), triton.cdiv(width, columns)](
-        *(x, x.stride(1), index, scale, bias),
+        *(x, x.stride(1), *partial_sums(x), index, scale, bias),
         *(gate, 0 if gate is None else gate.stride(1), gate_bias),
         *(residual, 0 if residual is None else residual.stride(1)),
         *(*out, norm.weight, norm.bias, norm.epsilon, *norm.out, rows),
@@ -63,10 +64,12 @@ def rowwise(
     )
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["parts"])
 def _rowwise(
     x,
     x_stride,
+    parts,
+    part_stride,
     index,
     scale,
     bias,
@@ -101,12 +104,12 @@ def _rowwise(
         source = tl.load(index + row, row < rows, 0).to(tl.int64)
     if HEADS > 1:
         x, source = x + row % HEADS * WIDTH, row // HEADS
-    y = tl.load(x + source * x_stride + column, mask, 0.0).to(tl.float32) * scale
+    y = load_sum(x + source * x_stride + column, mask, parts, part_stride) * scale
     if bias is not None:
         y += tl.load(bias + column, in_row, 0.0)
-    y = _activate(y, FUNCTION)
+    y = activate(y, FUNCTION)
     if gate is not None:
-        factor = tl.load(gate + row * gate_stride + column, mask, 0.0).to(tl.float32)
+        factor = load_sum(gate + row * gate_stride + column, mask, parts, part_stride)
         if gate_bias is not None:
             factor += tl.load(gate_bias + column, in_row, 0.0)
         y *= factor
@@ -128,7 +131,7 @@ def _rowwise(
 
 
 @triton.jit
-def _activate(x, FUNCTION: tl.constexpr):
+def activate(x, FUNCTION: tl.constexpr):
     if FUNCTION == "gelu":
         x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
     elif FUNCTION == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u), and the factor is 2 sqrt(2 / pi)

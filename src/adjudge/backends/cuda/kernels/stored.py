@@ -17,6 +17,7 @@ from adjudge.backends.cuda.tuning import Tuning
 from adjudge.checkpoint.weights.formats import IQ4_LEVELS
 
 _IQ4_0, _IQ4_4, _IQ4_8, _IQ4_12 = map(tl.constexpr, IQ4_LEVELS.astype("i1").view("<i4").tolist())  # four in each
+_EACH_BYTE = tl.constexpr(0x01010101)
 
 
 class Fields(NamedTuple):
@@ -93,10 +94,10 @@ def dequantize(
                 cube *= tl.load(d + rows * ((depth - 1) // SPAN + 1) + tl.minimum(runs, last_run) // (SPAN // 16))
         else:  # runs are counted through all rows. Unsigned, they divide by shifting
             run = rows.to(tl.uint32) * (last_run + 1).to(tl.uint32) + tl.minimum(runs, last_run).to(tl.uint32)
-            if scales is None:
-                cube = _small_blocks(low, high, d, m, run, lane, FORMAT)
-            else:
-                cube = _large_blocks(low, high, scales, d, m, run, lane, FORMAT)
+            levels, scale, offset = unpack(low, high, scales, d, m, run, lane, FORMAT)
+            cube = scale * levels.to(tl.float32)
+            if m is not None:
+                cube += offset
         values = tl.reshape(cube, (row.shape[0], STEP))
     return values
 
@@ -114,24 +115,43 @@ def _fp8(codes, FORMAT: tl.constexpr):
 
 
 @triton.jit
+def unpack(low, high, scales, d, m, run, lane, FORMAT: tl.constexpr):
+    """The levels, scale and offset of runs, whose weights are scale * level + offset. Without `m` there is no offset.
+
+    With 16 lanes, each has one level. With 4, `low` and `high` point to words, and each has four levels as signed bytes.
+    """
+    if scales is None:
+        levels, scale, offset = _small_blocks(low, high, d, m, run, lane, FORMAT)
+    else:
+        levels, scale, offset = _large_blocks(low, high, scales, d, m, run, lane, FORMAT)
+    return levels, scale, offset
+
+
+@triton.jit
 def _small_blocks(low, high, d, m, run, lane, FORMAT: tl.constexpr):
     """Of 32 values."""
     if FORMAT == "Q8_0":
-        levels = _signed(tl.load(low + run.to(tl.int64) * 16 + lane))
+        levels = tl.load(low + run.to(tl.int64) * lane.shape[2] + lane)
+        if lane.shape[2] == 16:
+            levels = _signed(levels)
     else:
         levels = _fields(low, run, lane, 4, 16)
     if high is not None:
-        levels |= ((_byte(high, 2 * run) | _byte(high, 2 * run + 1) << 8) >> lane & 1) << 4
+        if lane.shape[2] == 16:
+            levels |= ((_byte(high, 2 * run) | _byte(high, 2 * run + 1) << 8) >> lane & 1) << 4
+        else:  # the product sends each of four bits to a byte of its own
+            four = tl.load(high + run // 2) >> ((run % 2).to(tl.int32) * 16 + 4 * lane) & 15
+            levels |= (four * 0x00204081 & _EACH_BYTE) << 4
     if FORMAT == "Q4_0":
-        levels -= 8
+        levels = _minus(levels, 8)
     elif FORMAT == "Q5_0":
-        levels -= 16
+        levels = _minus(levels, 16)
     elif FORMAT == "IQ4_NL":
         levels = _iq4(levels)
-    values = tl.load(d + run // 2).to(tl.float32) * levels.to(tl.float32)
+    offset = 0.0
     if m is not None:
-        values += tl.load(m + run // 2).to(tl.float32)
-    return values
+        offset = tl.load(m + run // 2).to(tl.float32)
+    return levels, tl.load(d + run // 2).to(tl.float32), offset
 
 
 @triton.jit
@@ -144,10 +164,10 @@ def _large_blocks(low, high, scales, d, m, run, lane, FORMAT: tl.constexpr):
     elif FORMAT == "Q3_K":
         scale = _byte(scales, 12 * block + run % 8) >> part // 8 * 4 & 15
         scale = (scale | (_byte(scales, 12 * block + 8 + run % 4) >> part // 4 * 2 & 3) << 4) - 32
-        levels = (_fields(low, run, lane, 2, 32) | _fields(high, run, lane, 1, 32) << 2) - 4
+        levels = _minus(_fields(low, run, lane, 2, 32) | _fields(high, run, lane, 1, 32) << 2, 4)
     elif FORMAT == "Q6_K":
         scale = _signed(tl.load(scales + run))
-        levels = (_fields(low, run, lane, 4, 64) | _fields(high, run, lane, 2, 32) << 4) - 32
+        levels = _minus(_fields(low, run, lane, 4, 64) | _fields(high, run, lane, 2, 32) << 4, 32)
     elif FORMAT == "IQ4_XS":
         scale = _byte(scales, run // 4) >> part // 2 % 2 * 4 & 15
         scale = (scale | (_byte(high, run // 8) >> part // 2 % 4 * 2 & 3) << 4) - 32
@@ -160,19 +180,29 @@ def _large_blocks(low, high, scales, d, m, run, lane, FORMAT: tl.constexpr):
         levels = _fields(low, run, lane, 4, 32)
         if high is not None:
             levels |= _fields(high, run, lane, 1, 32) << 4
-    values = tl.load(d + block).to(tl.float32) * scale.to(tl.float32) * levels.to(tl.float32)
+    shift = 0.0
     if m is not None:
-        values -= tl.load(m + block).to(tl.float32) * offset.to(tl.float32)
-    return values
+        shift = -tl.load(m + block).to(tl.float32) * offset.to(tl.float32)
+    return levels, tl.load(d + block).to(tl.float32) * scale.to(tl.float32), shift
 
 
 @triton.jit
 def _fields(packed, run, lane, BITS: tl.constexpr, BYTES: tl.constexpr):
     """Each stretch of `BYTES` gives all its lowest fields, then the next ones."""
     RUNS: tl.constexpr = BYTES // 16
-    first = ((run // (RUNS * 8 // BITS)) * RUNS + run % RUNS).to(tl.int64) * 16
+    first = ((run // (RUNS * 8 // BITS)) * RUNS + run % RUNS).to(tl.int64) * lane.shape[2]
     shift = (run // RUNS % (8 // BITS) * BITS).to(tl.int32)
-    return _byte(packed, first + lane) >> shift & (2**BITS - 1)
+    MASK: tl.constexpr = (2**BITS - 1) * (1 if lane.shape[2] == 16 else _EACH_BYTE)
+    return tl.load(packed + first + lane).to(tl.int32) >> shift & MASK
+
+
+@triton.jit
+def _minus(levels, ZERO: tl.constexpr):
+    if levels.shape[2] == 16:
+        levels -= ZERO
+    else:  # with 128 added, no byte borrows from the next. Flipping each top bit takes that off again
+        levels = (levels + (128 - ZERO) * _EACH_BYTE) ^ (128 * _EACH_BYTE - 2**32)
+    return levels
 
 
 @triton.jit

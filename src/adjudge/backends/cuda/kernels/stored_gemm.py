@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 
 from adjudge.backends.cuda.kernels.formats import LOW_SCALE, RANGE, split
+from adjudge.backends.cuda.kernels.gemm import share_of_depth
 from adjudge.backends.cuda.kernels.stored import Stored, dequantize
 from adjudge.backends.cuda.tuning import GemmTile, Tuning
 
@@ -45,14 +46,15 @@ def stored_gemm(
     """out = x weight', for the first `count[0]` rows, which are at most `most`. `out` is dense.
 
     With `pairs`, `out` has a row for each pair, and x has one either for each pair or for each row.
+    The parts of `out` split the depth, as in `exact_gemm`.
     """
     width = out.shape[2] // heads
     if pairs.tiles is None:
         row_tiles = triton.cdiv(most * pairs.chosen, tile.rows)
     else:
         row_tiles = len(pairs.tiles) // EXPERT_TILE_FIELDS.value
-    _stored_gemm[row_tiles * triton.cdiv(width, tile.columns), heads](
-        *(x, x.stride(0), x.stride(1), *weight.fields, out, out.stride(1), count),
+    _stored_gemm[row_tiles * triton.cdiv(width, tile.columns), heads, len(out)](
+        *(x, x.stride(0), x.stride(1), *weight.fields, out, out.stride(0), out.stride(1), count),
         *(pairs.routes, pairs.order, pairs.tiles, row_tiles, width, weight.depth),
         FORMAT=weight.format,
         SPAN=weight.span,
@@ -81,6 +83,7 @@ def _stored_gemm(
     d,
     m,
     out,
+    out_part_stride,
     out_stride,
     count,
     routes,
@@ -121,7 +124,8 @@ def _stored_gemm(
     left = x + (row // SHARING).to(tl.int64)[:, None] * x_stride + head * depth + inner
 
     sums = tl.zeros([COLUMNS, STEP] if ROWS == 1 else [ROWS, COLUMNS], tl.float32)
-    for start in range(0, depth, STEP):
+    first_step, last_step = share_of_depth(depth, STEP)
+    for start in range(first_step, last_step, STEP):
         a = tl.load(left + start, inner < depth - start, 0.0)
         a_low = tl.load(left + part_stride + start, inner < depth - start, 0.0) if SPLIT else a
         b = dequantize(low, high, scales, d, m, weight_row, start, depth, FORMAT, SPAN, STEP)
@@ -135,8 +139,9 @@ def _stored_gemm(
         else:  # Triton's default for float32 is TF32
             sums = tl.dot(a.to(tl.float32), tl.trans(b.to(tl.float32)), sums, input_precision="ieee")
     result = tl.sum(sums, 1)[None, :] if ROWS == 1 else sums
+    out += tl.program_id(2) * out_part_stride
     targets = out + row.to(tl.int64)[:, None] * out_stride + head * width + column[None, :]
-    tl.store(targets, result.to(out.dtype.element_ty), (place < stop)[:, None] & (column < width)[None, :])
+    tl.store(targets, result, (place < stop)[:, None] & (column < width)[None, :])
 
 
 @triton.jit
