@@ -1,7 +1,7 @@
 """Who holds each page and slot of a backend's KV cache. Plain bookkeeping: no tensors, no threads."""
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from heapq import heappop, heappush
 from typing import Protocol
@@ -39,6 +39,23 @@ class CachedSequence:
     length: int = 0
     block_table: list[int] = field(default_factory=list)  # its pages, in order
     slot: int = 0
+    block_ends: Sequence[int] = ()  # under bidirectional attention, the rising lengths at which its blocks end
+
+
+def common_prefix(first: CachedSequence, second: CachedSequence, limit: int) -> int:
+    """Return the length, up to `limit`, for which both have the same keys and values.
+
+    A token's depend on all of its block, so only whole blocks count.
+    """
+    common = common_length(first.ids, second.ids, limit)
+    if not first.block_ends:
+        return common
+    whole = 0
+    for own, other in zip(first.block_ends, second.block_ends, strict=False):
+        if own != other or own > common:
+            break
+        whole = own
+    return whole
 
 
 def common_length(first: "array[int]", second: "array[int]", limit: int) -> int:
@@ -139,7 +156,7 @@ class KvCache:
         if not sequence.length or not self.capacity.prefixes:
             return False
         for prefix in [prefix for prefix in self.prefixes if prefix.group == sequence.group]:
-            common = common_length(prefix.ids, sequence.ids, sequence.length)
+            common = common_prefix(prefix, sequence, sequence.length)
             if self.reusable(prefix, common) == sequence.length:
                 self._use(prefix, sequence.length)
                 return False
@@ -161,6 +178,7 @@ class KvCache:
             sequence.length,
             sequence.block_table[: pages_for(sequence.length)],
             slot,
+            sequence.block_ends,
         )
         self.prefixes[prefix] = None
         _hold(self._prefix_pages, prefix.block_table)

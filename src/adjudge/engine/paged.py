@@ -14,7 +14,7 @@ from adjudge.engine.sequences import DecodingSequence, PagedSequence, scored_seq
 from adjudge.engine.sizing import reserve
 from adjudge.errors import DeviceError, TokenBudgetError
 from adjudge.plan.batch import Batch, Outputs
-from adjudge.plan.cache import PAGE_TOKENS, Chunk, pack_chunks
+from adjudge.plan.cache import PAGE_TOKENS, Chunk, is_bidirectional, pack_chunks
 from adjudge.plan.ops import POSITIONS
 
 _LEAST_CHUNK_TOKENS = 512
@@ -44,6 +44,7 @@ class PagedBatcher(Batcher[PagedStep]):
             executor.close()
             raise
         self._size, self._reuse = self._capacity.size, reuse
+        self._in_blocks = is_bidirectional(executor.plan)
         self._by_priority = scheduling.policy == "priority"
         self._chunk_tokens = chunk_tokens or max(_LEAST_CHUNK_TOKENS, executor.batch_tokens // 2)
         self._scheduler = self._new_scheduler()
@@ -97,10 +98,11 @@ class PagedBatcher(Batcher[PagedStep]):
         for sequence, chunk in step.items():
             chunks = []
             if self._capacity.recurrent:
-                sequence.length = 0
-                for start in range(0, chunk.start, self._chunk_tokens):
-                    ids = sequence.ids[start : min(start + self._chunk_tokens, chunk.start)]
-                    chunks.append(Chunk(ids, start, sequence.block_table, (), sequence.slot))
+                start = sequence.length = 0
+                while start < chunk.start:
+                    end = min(sequence.chunk_end(start, self._chunk_tokens), chunk.start)
+                    chunks.append(Chunk(sequence.ids[start:end], start, sequence.block_table, (), sequence.slot))
+                    start = end
             for each in *chunks, chunk:
                 if not sequence.job.ended:
                     yield {sequence: each}
@@ -132,7 +134,7 @@ class PagedBatcher(Batcher[PagedStep]):
         if isinstance(job, DecodeJob):
             sequences = [DecodingSequence(job, rank, group)] if job.most_tokens else []
         else:
-            sequences = scored_sequences(job, rank, group)
+            sequences = scored_sequences(job, rank, group, self._in_blocks)
         longest = max((len(sequence.ids) for sequence in sequences), default=0)
         if longest > self.context:
             job.end(TokenBudgetError(f"a row has {longest:,} tokens, and --context is {self.context:,}; raise it"))

@@ -4,7 +4,7 @@ from bisect import bisect_left, insort
 from collections.abc import Iterator, Sequence
 from heapq import heapify, heappop, heappush
 
-from adjudge.engine.kv_cache import KvCache, common_length
+from adjudge.engine.kv_cache import KvCache, common_prefix
 from adjudge.engine.sequences import WORTH_SHARING, PagedSequence
 from adjudge.plan.cache import PAGE_TOKENS, Chunk, pages_for
 
@@ -21,7 +21,8 @@ class Scheduler:
     """Every step decodes each sequence that is past its prompt. Prompts and scored sequences prefill in the rest.
 
     A scored sequence has all its pages from the start. When a decoding one finds no page, the last in rank is
-    preempted and later prefills again, so the first always finishes.
+    preempted and later prefills again, so the first always finishes. A block of bidirectional attention is one chunk,
+    and has a step to itself if it is past the budget.
     """
 
     def __init__(self, cache: KvCache, chunk_tokens: int, most_selected: int, reuse: bool = True) -> None:
@@ -112,10 +113,12 @@ class Scheduler:
         self._scoring_first = not self._scoring_first
         for scoring in self._scoring_first, not self._scoring_first:
             for sequence in self._prefilling(scoring, step):
-                chunk = step[sequence] = _prefill_chunk(sequence, tokens, selected)
+                chunk = _prefill_chunk(sequence, tokens, selected)
                 tokens -= len(chunk.ids)
                 selected -= len(chunk.selected)
-                if not tokens or not selected:
+                if min(tokens, selected) >= 0 or not step:
+                    step[sequence] = chunk
+                if tokens <= 0 or selected <= 0:
                     return
 
     def _prefilling(self, scoring: bool, step: PagedStep) -> Iterator[PagedSequence]:
@@ -138,7 +141,7 @@ class Scheduler:
             return False
         limit = wanted[0] if wanted else len(sequence.ids) - 1
         others = [each for each in (*cache.prefixes, *self.running) if each.group == sequence.group]
-        commons = {each: common_length(each.ids, sequence.ids, limit) for each in others}
+        commons = {each: common_prefix(each, sequence, limit) for each in others}
         source = max(others, key=lambda each: cache.reusable(each, commons[each]), default=None)
         length = cache.reusable(source, commons[source]) if source else 0
         if any(self._will_offer_more(each, commons.get(each, 0), length, sequence) for each in self.running):
@@ -202,12 +205,12 @@ def _decode_chunk(sequence: PagedSequence, drafts: Sequence[int] = ()) -> Chunk:
 
 
 def _prefill_chunk(sequence: PagedSequence, tokens: int, selected: int) -> Chunk:
-    """Return a sequence's next tokens, up to its next mark and within both budgets."""
+    """Return a sequence's next tokens, up to its next mark and within both budgets. Only a block can exceed those."""
     start = sequence.length
-    end = min(start + tokens, sequence.marks[0] if sequence.marks else len(sequence.ids))
+    end = min(sequence.chunk_end(start, tokens), sequence.marks[0] if sequence.marks else len(sequence.ids))
     wanted = sequence.wanted or [len(sequence.ids) - 1]
     first, last = bisect_left(wanted, start), bisect_left(wanted, end)
-    if last - first > selected:
+    if last - first > selected and not sequence.block_ends:
         last = first + selected
         end = wanted[last]
     offsets = [position - start for position in wanted[first:last]]

@@ -8,7 +8,7 @@ import numpy as np
 
 from adjudge.checkpoint.weights.tensor import Floats
 from adjudge.engine.job import DecodeJob, Job
-from adjudge.engine.kv_cache import CachedSequence, common_length
+from adjudge.engine.kv_cache import CachedSequence, common_prefix
 from adjudge.plan.batch import TokenSequence
 from adjudge.plan.cache import Chunk
 from adjudge.plan.ops import IDS
@@ -21,7 +21,7 @@ WORTH_SHARING = 48
 class PagedSequence(CachedSequence):
     job: Job
     rank: tuple[int, ...]  # lower goes first
-    wanted: Sequence[int] = ()  # the rising positions to score, of which the last ends `ids`. Empty if it decodes
+    wanted: Sequence[int] = ()  # the rising positions to score. Empty if it decodes
     shared: int = 0  # the length of the prefix that sequences queued behind it have too
     reused: int | None = None  # how many tokens the cache supplied when it first ran
     marks: list[int] = field(default_factory=list)  # the rising lengths at which it is cached as a prefix
@@ -29,6 +29,10 @@ class PagedSequence(CachedSequence):
 
     def __lt__(self, other: "PagedSequence") -> bool:
         return self.rank < other.rank
+
+    def chunk_end(self, start: int, tokens: int) -> int:
+        """Return where a prefill from `start` ends: after so many tokens, or with the block, which cannot be cut."""
+        return next((end for end in self.block_ends if end > start), start + tokens)
 
     def draft(self, most: int, step_tokens: int) -> Sequence[int]:
         """Return guessed tokens for a decode step to check, after the last of `ids`."""
@@ -73,16 +77,18 @@ class DecodingSequence(PagedSequence):
 
 
 class ScoredSequence(PagedSequence):
-    """One of a job's distinct sequences. Tokens after its last selected one change nothing, and are left out."""
+    """One of a job's distinct sequences. What follows its last selected token, or that token's block, is left out."""
 
     __slots__ = ("_indices", "_matrices", "_read")
 
-    def __init__(self, job: Job, indices: list[int], rank: tuple[int, ...], group: int) -> None:
+    def __init__(self, job: Job, indices: list[int], rank: tuple[int, ...], group: int, in_blocks: bool) -> None:
         """`indices` are the places in the job of the sequences that are equal."""
         tokens = job.sequences[indices[0]]
         wanted = sorted(set(tokens.selected))
-        ids = array("i", tokens.inputs[IDS][: wanted[-1] + 1].tobytes())
-        super().__init__(ids, group, job=job, rank=rank, wanted=wanted)
+        ends = sorted({*tokens.block_starts, tokens.length} - {0}) if in_blocks else []
+        length = next((end for end in ends if end > wanted[-1]), wanted[-1] + 1)
+        ids = array("i", tokens.inputs[IDS][:length].tobytes())
+        super().__init__(ids, group, block_ends=ends, job=job, rank=rank, wanted=wanted)
         self._indices = indices
         self._matrices: dict[int, Floats] = {}
         self._read = 0
@@ -102,13 +108,13 @@ class ScoredSequence(PagedSequence):
                 job.deliver(index, (matrix[order],))
 
 
-def scored_sequences(job: Job, rank: tuple[int, ...], group: int) -> list[ScoredSequence]:
+def scored_sequences(job: Job, rank: tuple[int, ...], group: int, in_blocks: bool = False) -> list[ScoredSequence]:
     """Return a job's distinct sequences. The first prefills the prefix that all share, and the others fork from it."""
     places: dict[TokenSequence, list[int]] = {}
     for index, tokens in enumerate(job.sequences):
         places.setdefault(tokens, []).append(index)
-    sequences = [ScoredSequence(job, indices, (*rank, indices[0]), group) for indices in places.values()]
-    shared = min((common_length(sequences[0].ids, each.ids, each.wanted[0]) for each in sequences), default=0)
+    sequences = [ScoredSequence(job, indices, (*rank, indices[0]), group, in_blocks) for indices in places.values()]
+    shared = min((common_prefix(sequences[0], each, each.wanted[0]) for each in sequences), default=0)
     if shared * (len(sequences) - 1) >= WORTH_SHARING:
         for sequence in sequences:
             sequence.shared = shared

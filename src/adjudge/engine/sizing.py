@@ -3,7 +3,9 @@
 from adjudge.backends.executor import Executor
 from adjudge.engine.kv_cache import Capacity
 from adjudge.errors import DeviceError
-from adjudge.plan.cache import PAGE_TOKENS, pages_for, slot_floats
+from adjudge.plan.cache import PAGE_TOKENS, is_bidirectional, pages_for, slot_floats
+from adjudge.plan.memory import lay_out
+from adjudge.plan.ops import Plan, RowKind
 
 _CONTEXTS = 8  # full ones that can run at once
 _CACHED_CONTEXTS = 2  # on a CPU, where idle pages cost other programs memory: a chat, and a side request as long
@@ -30,7 +32,7 @@ def reserve(executor: Executor, context: int, cache_tokens: int | None, reuse: b
         needed = (pages if cache_tokens else least_pages) * page_bytes + 2 * slot_bytes
         if needed > free:
             raise _too_large(executor, cache_tokens, context, needed, f"has {_size(free)} beside the weights")
-        spare = (free - needed) // 2
+        spare = max(0, free - needed - _block_bytes(executor.plan, context)) // 2
         if slot_bytes:
             extra = spare // 2 // (2 * slot_bytes)
             sequences, prefixes = min(sequences, 1 + extra), min(prefixes, 1 + extra)
@@ -45,6 +47,13 @@ def reserve(executor: Executor, context: int, cache_tokens: int | None, reuse: b
         needed = pages * page_bytes + capacity.size.slots * slot_bytes
         raise _too_large(executor, cache_tokens, PAGE_TOKENS * pages, needed, "has no room for it") from None
     return capacity
+
+
+def _block_bytes(plan: Plan, context: int) -> int:
+    """Return the working memory of the longest block of bidirectional attention, which runs in one batch."""
+    if not is_bidirectional(plan):
+        return 0
+    return 4 * context * lay_out(plan, lambda value: value.width).floats_per_row[RowKind.TOKENS]
 
 
 def _too_large(executor: Executor, cache_tokens: int | None, tokens: int, needed: int, problem: str) -> DeviceError:

@@ -25,12 +25,15 @@ class TokenSequence:
     """An integer per token for each input of the plan, and the tokens whose results are read.
 
     Positions count from 0 unless given. Equal contents make equal sequences, which a batch runs once.
+    A bidirectional decoder reads it as one block, or as one more from each position in `block_starts`.
     """
 
-    __slots__ = ("_key", "inputs", "length", "selected")
+    __slots__ = ("_key", "block_starts", "inputs", "length", "selected")
 
-    def __init__(self, selected: Sequence[int], **inputs: Sequence[int] | Ints) -> None:
-        self.selected = tuple(selected)
+    def __init__(
+        self, selected: Sequence[int], block_starts: Sequence[int] | Ints = (), **inputs: Sequence[int] | Ints
+    ) -> None:
+        self.selected, self.block_starts = tuple(selected), tuple(map(int, block_starts))
         self.inputs = {name: np.asarray(values, np.int32) for name, values in inputs.items()}
         self.length = len(next(iter(self.inputs.values())))
         for values in self.inputs.values():
@@ -40,7 +43,7 @@ class TokenSequence:
             self.inputs[POSITIONS] = np.arange(self.length, dtype=np.int32)
         if not self.selected or min(self.selected) < 0 or max(self.selected) >= self.length:
             raise ValueError("a sequence must select some of its own tokens")
-        self._key = (self.selected, *map(np.ndarray.tobytes, self.inputs.values()))
+        self._key = (self.selected, self.block_starts, *map(np.ndarray.tobytes, self.inputs.values()))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, TokenSequence) and self._key == other._key
