@@ -28,12 +28,17 @@ from adjudge.generation.results import Completion
 from adjudge.generation.sampling import Options, Sampling
 from adjudge.loading.loader import LoadedModel, load_model
 from adjudge.settings import DEFAULT_SPECULATE, Settings
+from adjudge.tasks.classify import ClassifyRequest
 from adjudge.tasks.decide.bodies import Answered, aanswer_all, answer_all, aprepare, prepare
 from adjudge.tasks.decide.decider import Decider
+from adjudge.tasks.embed import EmbedRequest
 from adjudge.tasks.generate.generation import Generation, astream, stream
 from adjudge.tasks.generate.generator import TextOrIds
+from adjudge.tasks.rerank import RerankRequest
+from adjudge.tasks.text_lists import arun_texts, as_texts, run_texts
 
 Body = Mapping[str, Any]
+TextOrPair = str | tuple[str, str]
 
 
 def load(
@@ -265,7 +270,7 @@ AsyncParts = AsyncGenerator[Completion, None]
 
 
 class Model(DecisionModel):
-    """A language model also generates. An encoder raises `RequestError` when asked to.
+    """A model may also generate, embed, rerank or classify. A method that it has no head for raises `RequestError`.
 
     With `stream=True` a reply comes as an iterator of its parts. Closing that drops the rest of the work.
     """
@@ -350,6 +355,55 @@ class Model(DecisionModel):
         await job.wait()
         return job.result()[0][0]
 
+    def embed(
+        self,
+        texts: Iterable[str],
+        dimensions: int | None = None,
+        prompt_name: str | None = None,
+        *,
+        allow_truncation: bool | None = None,
+    ) -> Floats:
+        """Return float32 [texts, width], as sentence-transformers' `encode` does.
+
+        `dimensions` keeps each vector's first values, and does not scale it again. `prompt_name` picks one of the
+        model's prompts, such as `query`.
+        """
+        return run_texts(self._loaded.require_embedder(), _to_embed(texts, dimensions, prompt_name, allow_truncation))
+
+    async def aembed(
+        self,
+        texts: Iterable[str],
+        dimensions: int | None = None,
+        prompt_name: str | None = None,
+        *,
+        allow_truncation: bool | None = None,
+    ) -> Floats:
+        """`embed`, without blocking the event loop. Cancelling the task drops the work that has not run."""
+        task = self._loaded.require_embedder()
+        return await arun_texts(task, _to_embed(texts, dimensions, prompt_name, allow_truncation))
+
+    def rerank(self, query: str, texts: Iterable[str], *, allow_truncation: bool | None = None) -> Floats:
+        """Return float32 [texts], in the order given, as CrossEncoder's `predict` does. Higher is more relevant."""
+        task = self._loaded.require_reranker()
+        return run_texts(task, RerankRequest(query=query, **_text_fields(texts, allow_truncation)))
+
+    async def arerank(self, query: str, texts: Iterable[str], *, allow_truncation: bool | None = None) -> Floats:
+        """`rerank`, without blocking the event loop. Cancelling the task drops the work that has not run."""
+        task = self._loaded.require_reranker()
+        return await arun_texts(task, RerankRequest(query=query, **_text_fields(texts, allow_truncation)))
+
+    def classify(self, texts: Iterable[TextOrPair], *, allow_truncation: bool | None = None) -> list[dict[str, float]]:
+        """Return `{label: probability}` for each text or pair, the likeliest first, as transformers' pipeline does."""
+        task = self._loaded.require_classifier()
+        return task.by_label(run_texts(task, ClassifyRequest(**_text_fields(texts, allow_truncation))))
+
+    async def aclassify(
+        self, texts: Iterable[TextOrPair], *, allow_truncation: bool | None = None
+    ) -> list[dict[str, float]]:
+        """`classify`, without blocking the event loop. Cancelling the task drops the work that has not run."""
+        task = self._loaded.require_classifier()
+        return task.by_label(await arun_texts(task, ClassifyRequest(**_text_fields(texts, allow_truncation))))
+
     def _completion(self, prompt: TextOrIds, options: Body) -> Generation:
         return self._loaded.require_generator().complete(prompt, Sampling().updated(_checked(options)))[0]
 
@@ -381,6 +435,16 @@ class Model(DecisionModel):
             async for group in groups:
                 for _, part in group:
                     yield part
+
+
+def _text_fields(texts: object, allow_truncation: object) -> dict[str, Any]:
+    may_cut = None if allow_truncation is None else as_boolean("allow_truncation", allow_truncation)
+    return {"texts": as_texts(texts), "allow_truncation": may_cut}
+
+
+def _to_embed(texts: object, dimensions: object, prompt_name: object, allow_truncation: object) -> EmbedRequest:
+    fields = _text_fields(texts, allow_truncation)
+    return EmbedRequest(dimensions=plain(dimensions), prompt_name=plain(prompt_name), **fields)
 
 
 def _checked(options: Body) -> dict[str, Any]:

@@ -19,6 +19,14 @@ class RequestTooLargeError(RequestError):
     """A call asks for more work than a server takes at once."""
 
 
+class EmptyTextError(RequestError):
+    """A text to embed, rerank or classify is empty."""
+
+
+class WrongModelError(RequestError):
+    """A model has no head for what it was asked to do."""
+
+
 class SettingError(AdjudgeError, ValueError):
     """A flag, a keyword of `load` or an environment variable has a value that cannot be used."""
 

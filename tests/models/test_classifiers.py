@@ -158,8 +158,9 @@ def test_the_negative_label_has_several_spellings(folder, negative):
     ("settings", "fragment"),
     [
         ({"model_type": "albert"}, "does not run 'albert' models"),
-        ({"id2label": {}}, "not an NLI classifier"),
-        ({"id2label": {"0": "negative", "1": "neutral", "2": "positive"}}, "not an NLI classifier"),
+        ({"id2label": {"0": "negative", "1": "neutral", "3": "positive"}}, "must name each label from 0 to 2"),
+        ({"id2label": {"0": "negative", "1": "positive", "2": "positive"}}, "the label 'positive' twice"),
+        ({"architectures": ["ModernBertForTokenClassification"]}, "the head of a 'ModernBertForTokenClassification'"),
         ({"id2label": dict(enumerate(TWO))}, "classifier.weight has shape [3, 128], not [2, 128]"),
         ({"classifier_pooling": "max"}, "classifier_pooling"),
         ({"model_type": "bart"}, "lacks the tensor model.shared.weight"),

@@ -69,6 +69,7 @@ class Family(ABC):
     budget: Budget  # the checkpoint's own
     max_positions: int  # the longest sequence that the model can take
     questions: tuple[Question, ...] = ()  # those that it stores, which a request may leave out
+    reruns: bool = True  # whether `adaptive` can run its close questions again. If not, that mode is float32
 
     def __init__(self, location: Location, literal_text: bool) -> None:
         """With `literal_text`, a caller's text that spells a special token is read as plain text."""
@@ -83,6 +84,10 @@ class Family(ABC):
     @abstractmethod
     def check_configs(cls, folder: Path) -> None:
         """Raise unless the folder's configs describe a model that runs. It has no weights yet."""
+
+    def can_answer(self, question: Question) -> bool:
+        """Tell whether the question is of a kind that `prompt` takes."""
+        return True
 
     def spell_state(self, text: str) -> str:
         """Return a request's state as this family writes it, for `encode_state`."""

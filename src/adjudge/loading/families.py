@@ -6,19 +6,25 @@ from adjudge.checkpoint.location import Location
 from adjudge.checkpoint.sources.catalog import Catalog
 from adjudge.errors import CheckpointError, quote
 from adjudge.families.chat import ChatModel
+from adjudge.families.classifier import Classifier
 from adjudge.families.decider import DeciderFamily
+from adjudge.families.embedder import Embedder
 from adjudge.families.family import EncoderFamily, Family
 from adjudge.families.gguf_readout import stated_family
 from adjudge.families.kev import Kev
 from adjudge.families.laya import Laya
 from adjudge.families.nli import Nli
+from adjudge.families.reranker import Reranker
 
-# The first that recognises a model has it. `ChatModel` takes any language model, and `Nli` whatever is left.
+# The first that recognises a model has it. `ChatModel` takes any language model, and the last four share what is left.
 FAMILIES: list[type[Family]] = [
     Kev,
     DeciderFamily,
     ChatModel,
     Laya,
+    Embedder,
+    Reranker,
+    Classifier,
     Nli,
 ]
 

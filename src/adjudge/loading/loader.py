@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 from adjudge.backends import check_system
 from adjudge.backends.executor import Executor
@@ -14,23 +15,31 @@ from adjudge.engine.cores import CoreLock
 from adjudge.engine.engine import Engine
 from adjudge.engine.packed import PackedBatcher
 from adjudge.engine.paged import PagedBatcher
-from adjudge.errors import DeviceError, FileError, RequestError, SettingError, quote
+from adjudge.errors import DeviceError, FileError, SettingError, WrongModelError, quote
 from adjudge.families.causal import CausalFamily
+from adjudge.families.classifier import Classifier
+from adjudge.families.embedder import Embedder
 from adjudge.families.family import EncoderFamily, Family
+from adjudge.families.text_encoder import TextEncoder
 from adjudge.loading.drafts import open_draft
 from adjudge.loading.families import catalog, open_family
 from adjudge.loading.precision import CPU_DEVICES, open_plan
 from adjudge.settings import DEFAULT_CONTEXT, Settings
+from adjudge.tasks.classify import ClassifyTask
 from adjudge.tasks.decide.adaptive import Adaptive, measure_margin
 from adjudge.tasks.decide.calibrated import Calibrated
 from adjudge.tasks.decide.decider import Decider, past_context
 from adjudge.tasks.decide.routing import AUTO, ROUTED_VARIANTS, LanguageRouter
+from adjudge.tasks.decide.similarity import SimilarityDecider
 from adjudge.tasks.decide.windows import Windowed
+from adjudge.tasks.embed import EmbedTask
 from adjudge.tasks.generate.draft_model import DraftModel
 from adjudge.tasks.generate.generator import TextGenerator
 from adjudge.tasks.generate.speculation import Speculation
+from adjudge.tasks.rerank import RerankTask
 
 ModelSource = tuple[Source | None, str | None]  # a source and a variant
+TaskT = TypeVar("TaskT")
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,18 +49,42 @@ class LoadedModel:
     decider: Decider
     generator: TextGenerator | None = None
     parts: tuple["LoadedModel", ...] = ()  # the checkpoints that it routes to, in the order of ROUTED_VARIANTS
+    embedder: EmbedTask | None = None
+    reranker: RerankTask | None = None
+    classifier: ClassifyTask | None = None
 
     @property
     def name(self) -> str:
         return self.decider.name
 
+    @property
+    def abilities(self) -> list[str]:
+        """The names of the methods that it has a head for."""
+        tasks = {"embed": self.embedder, "rerank": self.reranker, "classify": self.classifier}
+        decides = self.decider.questions or not isinstance(self.decider.family, Classifier)  # a regression does not
+        return [name for name, task in {**tasks, "generate": self.generator, "decide": decides}.items() if task]
+
     def require_generator(self) -> TextGenerator:
-        if self.generator is None:
-            raise RequestError(f"{self.name} is a decision model and cannot generate text; use a language model")
-        return self.generator
+        return self._require(self.generator, "generate text", "a language model")
+
+    def require_embedder(self) -> EmbedTask:
+        return self._require(self.embedder, "embed", "an embedder")
+
+    def require_reranker(self) -> RerankTask:
+        return self._require(self.reranker, "rerank", "a reranker")
+
+    def require_classifier(self) -> ClassifyTask:
+        return self._require(self.classifier, "classify", "a classifier")
 
     def close(self) -> None:
         self.decider.close()
+
+    def _require(self, task: TaskT | None, verb: str, kind: str) -> TaskT:
+        if task is None:
+            *others, last = self.abilities
+            able = f"{', '.join(others)} and {last}" if others else last
+            raise WrongModelError(f"{self.name} cannot {verb}: it can only {able}; use {kind}")
+        return task
 
 
 def load_model(
@@ -161,6 +194,8 @@ def _start(
 ) -> LoadedModel:
     """Start one checkpoint's engines, which `started` can close, and wrap its decider from the inside out."""
     context = choose_context(family, settings)
+    if settings.precision == "adaptive" and not family.reruns:
+        settings = replace(settings, precision="fp32")
     modes = [settings]
     if settings.precision == "adaptive" and settings.device in CPU_DEVICES:
         modes = [replace(settings, device="cpu", precision=precision) for precision in ("int8", "fp32")]
@@ -180,7 +215,10 @@ def _start(
         unowned.pop_all()
     fast, exact = engines[0], engines[-1]
 
-    decider = Decider(name, family, fast, settings, context)
+    if isinstance(family, Embedder):
+        decider: Decider = SimilarityDecider(name, family, fast, settings, context)
+    else:
+        decider = Decider(name, family, fast, settings, context)
     if settings.long == "windows":
         decider = Windowed(decider)
     uncalibrated = decider
@@ -194,7 +232,17 @@ def _start(
     if isinstance(family, CausalFamily) and family.generates:  # on the exact engine, since no token is ever rerun
         speculation = Speculation.for_executor(exact.executors[0], settings.speculate, draft_model)
         return LoadedModel(decider, TextGenerator(name, family.decoder, family.tokenizer, exact, context, speculation))
+    if isinstance(family, TextEncoder):  # on the exact engine too, since only a decision can be close to call
+        return _with_text_tasks(decider, family, exact, settings)
     return LoadedModel(decider)
+
+
+def _with_text_tasks(decider: Decider, family: TextEncoder, engine: Engine, settings: Settings) -> LoadedModel:
+    shared = decider.name, family, engine, settings
+    if isinstance(family, Embedder):
+        return LoadedModel(decider, embedder=EmbedTask(*shared))
+    reranker = RerankTask(*shared) if len(family.labels) == 1 else None
+    return LoadedModel(decider, reranker=reranker, classifier=ClassifyTask(*shared))
 
 
 def _start_engine(

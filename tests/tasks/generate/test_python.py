@@ -74,7 +74,7 @@ def test_a_stream_keeps_its_model_open_and_a_closed_model_says_so(folder):
 
 def test_an_encoder_says_that_it_cannot_generate(model, folder):
     for action in lambda: model.generate("Hello"), lambda: model.chat(HELLO), lambda: model.logits([1]):
-        with pytest.raises(RequestError, match="small is a decision model and cannot generate"):
+        with pytest.raises(RequestError, match="small cannot generate text: it can only decide"):
             action()
 
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from adjudge.checkpoint.config import read_config, read_file
-from adjudge.checkpoint.location import DECIDER_CONFIG, LAYA_CONFIG, TRANSFORMERS_CONFIG
+from adjudge.checkpoint.location import DECIDER_CONFIG, LAYA_CONFIG, MODULES, SENTENCE_CONFIG, TRANSFORMERS_CONFIG
+from adjudge.checkpoint.sentence_modules import unnumbered_module_files
 from adjudge.checkpoint.sources.catalog import Catalog
 from adjudge.checkpoint.sources.hubs import Hub
 from adjudge.checkpoint.sources.layout import gguf_files, is_gguf_name, names_under, needed_files, only_gguf, pick_gguf
@@ -45,12 +46,15 @@ class Wanted:
         start = self.hub.read_start(listing, model, GGUF_START) if is_gguf_name(model) else b""
         if start or not is_gguf_name(model):  # any other GGUF is judged after its download
             refuse_in_listing(listing, model, start, self.catalog)
+        if not model and MODULES in needed:
+            needed = needed + unnumbered_module_files(self._fetch(listing, [MODULES]), listing.files)
         small = [name for name in needed if not name.lower().endswith((".safetensors", ".gguf"))]
         names = names_under(small, model)
         if LAYA_CONFIG in names:
             self._require(listing, needed)
-        if LAYA_CONFIG in names or TRANSFORMERS_CONFIG in names:
-            folder = self._fetch(listing, [name for name in small if name.endswith("config.json")]) / model
+        if names & {LAYA_CONFIG, TRANSFORMERS_CONFIG, MODULES}:
+            configs = [name for name in small if name.endswith(("config.json", MODULES, SENTENCE_CONFIG))]
+            folder = self._fetch(listing, configs) / model
             refuse_by_config(self.repo, folder, names, self.catalog)
             self.catalog.vet(folder)
             tile_shape(folder / TRANSFORMERS_CONFIG)

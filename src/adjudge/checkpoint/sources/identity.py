@@ -4,6 +4,7 @@ import hashlib
 
 from adjudge.checkpoint.cache import file_digest
 from adjudge.checkpoint.location import Location
+from adjudge.checkpoint.sentence_modules import unnumbered_module_files
 from adjudge.checkpoint.sources.layout import needed_files
 from adjudge.checkpoint.weights.gguf import part_names
 from adjudge.checkpoint.weights.safetensors import SHARD_INDEX
@@ -17,7 +18,9 @@ def model_digest(location: Location) -> str:
     else:
         present = [path.relative_to(folder).as_posix() for pattern in ("*", "*/*") for path in folder.glob(pattern)]
         names = needed_files(present, "", location.family_files)
-        if SHARD_INDEX in names:
-            names += sorted(path.name for path in folder.glob("*.safetensors"))
+        for index in [name for name in names if name.endswith(SHARD_INDEX)]:
+            shards = (folder / index).parent.glob("*.safetensors")
+            names += sorted(path.relative_to(folder).as_posix() for path in shards)
+        names += unnumbered_module_files(folder, present)
     digests = [file_digest(folder / name) for name in names if (folder / name).is_file()]
     return hashlib.sha256("".join(digests).encode()).hexdigest()

@@ -12,6 +12,9 @@ from adjudge.checkpoint.location import (
     DECIDER_CONFIG,
     GGUF_TOKENIZER_FILES,
     LAYA_CONFIG,
+    MODULES,
+    PICKLED_WEIGHTS,
+    SENTENCE_CONFIG,
     TOKENIZER,
     TOKENIZER_EXTRAS,
     TRANSFORMERS_CONFIG,
@@ -29,6 +32,9 @@ _NOT_A_MODEL = re.compile(r"mmproj|imatrix\.gguf|^\.", re.IGNORECASE)
 _DRAFT_KINDS = ("mtp", "dflash", "eagle3", "dspark")
 _DRAFT_PREFIXES = tuple(f"{kind}-" for kind in _DRAFT_KINDS)
 _DRAFT_WORD = re.compile(rf"(?<![^\W_])({'|'.join(_DRAFT_KINDS)}|draft)(?![^\W_])", re.IGNORECASE)
+_MODULE_FILE = re.compile(
+    r"(0_\w+/)?sentence_[\w-]+_config\.json|[1-9]\d*_\w+/(config\.json|model\.safetensors|pytorch_model\.bin)"
+)
 _LISTED = 12
 
 
@@ -45,11 +51,27 @@ def needed_files(present: Collection[str], subfolder: str, family_files: Collect
         needed = [*_LAYA_FILES, weights]
     elif is_adapter(names):
         needed = [ADAPTER_CONFIG, *names & {TOKENIZER}, *optional, ADAPTER_WEIGHTS]
+    elif MODULES in names and _nested_encoder(names):
+        needed = [*needed_files(names, _nested_encoder(names), ()), *_module_files(names)]
     elif TRANSFORMERS_CONFIG in names:
-        needed = [TRANSFORMERS_CONFIG, *_tokenizer_files(names), *optional, weights]
+        needed = [TRANSFORMERS_CONFIG, *_tokenizer_files(names), *optional, weights, *_module_files(names)]
     else:
         needed = []
     return [prefix + name for name in needed]
+
+
+def _nested_encoder(names: set[str]) -> str:
+    """Return the folder of a sentence-transformers model's encoder, if it is not the root."""
+    return min((name.partition("/")[0] for name in names if re.fullmatch(r"0_\w+/config\.json", name)), default="")
+
+
+def _module_files(names: set[str]) -> list[str]:
+    """Return what sentence-transformers saves beside an encoder. It starts each module's folder with its number."""
+    if MODULES not in names:
+        return []
+    own = sorted(filter(_MODULE_FILE.fullmatch, names))
+    pickles_beside_weights = {name.replace(SINGLE_FILE, PICKLED_WEIGHTS) for name in own if SINGLE_FILE in name}
+    return [MODULES, *names & {SENTENCE_CONFIG}, *(name for name in own if name not in pickles_beside_weights)]
 
 
 def _tokenizer_files(names: set[str]) -> list[str]:

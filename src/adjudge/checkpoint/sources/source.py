@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from adjudge.checkpoint.location import ADAPTER_CONFIG, LAYA_CONFIG, TRANSFORMERS_CONFIG, Location
+from adjudge.checkpoint.location import ADAPTER_CONFIG, LAYA_CONFIG, MODULES, TRANSFORMERS_CONFIG, Location
 from adjudge.checkpoint.sources.catalog import Catalog
 from adjudge.checkpoint.sources.copies import cached_copy
 from adjudge.checkpoint.sources.downloads import Wanted, no_model
@@ -194,7 +194,7 @@ def _local(path: Path, variant: str | None, gguf: str | None, catalog: Catalog) 
     name = path.resolve().name
     subfolders = _subfolders(name, variant)
     for folder in (path / subfolder for subfolder in subfolders):
-        if any((folder / config).exists() for config in (LAYA_CONFIG, TRANSFORMERS_CONFIG, ADAPTER_CONFIG)):
+        if any((folder / config).exists() for config in (LAYA_CONFIG, TRANSFORMERS_CONFIG, ADAPTER_CONFIG, MODULES)):
             return Location(_name(name, variant), folder)
     if (path / "model.json").exists():
         raise CheckpointError(

@@ -1,7 +1,8 @@
 """A model's tokens: text to ids, ids to bytes, the tokens that end a reply, and the chat template."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property, lru_cache, partial
 from itertools import groupby
 from pathlib import Path
@@ -65,6 +66,14 @@ class Tokenizer:
         """Return a text's ids. `add_special` adds what the tokenizer adds, such as BOS."""
         return _encode(self._library, self.path, text, add_special)
 
+    def encode_many(self, texts: Sequence[str]) -> list[Ids]:
+        """`encode` for each text. Many go to the library in one call, which releases the GIL."""
+        if sum(map(len, texts)) >= _LONG_TEXT:
+            with suppress(Exception):  # `encode` then names the text at fault
+                encodings = self._library.encode_batch_fast(texts, add_special_tokens=False)
+                return [tuple(encoding.ids) for encoding in encodings]
+        return list(map(self.encode, texts))
+
     def encode_recurring(self, text: str) -> Ids:
         """`encode`, for text that request after request repeats, such as a question or an option."""
         return self._remembered(text) if len(text) < _LONG_TEXT else self.encode(text)
@@ -83,6 +92,14 @@ class Tokenizer:
         if self._required_bos is None or ids[:1] == (self._required_bos,):
             return ids
         return (self._required_bos, *ids)
+
+    def single_frame(self) -> tuple[Ids, Ids]:
+        """Return the special tokens that go before and after a lone text."""
+        sample = self._library.encode("a")
+        own = [place for place, added in enumerate(sample.special_tokens_mask) if not added]
+        if not own or len(own) == len(sample.ids):
+            raise CheckpointError(f"{self.path} has no template for a pair of texts or for one, which an encoder needs")
+        return tuple(sample.ids[: own[0]]), tuple(sample.ids[own[-1] + 1 :])
 
     def pair(self, first: Ids, second: Ids) -> tuple[Ids, Ids]:
         """Return the ids and the token types of two texts, with the special tokens that frame them."""

@@ -52,10 +52,15 @@ def open_tokenizer(location: Location) -> Tokenizer:
     return tokenizer
 
 
-def open_encoder_tokenizer(folder: Path, vocabulary_size: int, literal: bool = False) -> Tokenizer:
+def open_encoder_tokenizer(
+    folder: Path, vocabulary_size: int, literal: bool = False, lower_case: bool = False
+) -> Tokenizer:
     """Return an encoder's tokenizer. With `literal`, it reads the text of a special token as any other text."""
     path, library = from_vocabulary(folder) or (folder / TOKENIZER, _read_tokenizer(folder / TOKENIZER))
     library.encode_special_tokens = literal
+    if lower_case:
+        own = [library.normalizer] if library.normalizer else []
+        library.normalizer = tokenizers.normalizers.Sequence([tokenizers.normalizers.Lowercase(), *own])
     size = library.get_vocab_size()
     if size > vocabulary_size:
         problem = f"it has {size:,} tokens and the model {vocabulary_size:,}"

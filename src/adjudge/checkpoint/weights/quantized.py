@@ -18,7 +18,7 @@ import numpy as np
 
 from adjudge.checkpoint.cache import cache_root, fingerprint
 from adjudge.checkpoint.cache_entries import drafted, locked
-from adjudge.checkpoint.location import Location
+from adjudge.checkpoint.location import MODULES, Location
 from adjudge.checkpoint.weights.formats import FORMATS
 from adjudge.checkpoint.weights.mapping import map_file
 from adjudge.checkpoint.weights.tensor import Floats, Tensor
@@ -46,7 +46,10 @@ def stamp(location: Location) -> str:
     if location.file:  # and the other parts of a split one
         files = [location.file, *location.folder.glob("*-0*-of-0*.gguf")]
     else:
-        files = [path for pattern in ("*.safetensors", "*config.json") for path in location.folder.glob(pattern)]
+        patterns = ["*.safetensors", "*config.json"]
+        if (location.folder / MODULES).exists():  # the encoder may be in a module's folder
+            patterns.append("*/*.safetensors")
+        files = [path for pattern in patterns for path in location.folder.glob(pattern)]
     return json.dumps({"version": _VERSION, "files": fingerprint(sorted(files))})
 
 

@@ -115,7 +115,7 @@ def measure_margin(fast: Decider, exact: Engine) -> float:
             return margin
     logging.getLogger("adjudge").warning("measuring the error of int8 on %s, once", location.name)
     errors = []
-    for request in varied_requests():
+    for request in fast.suited(varied_requests()):
         for rough, true in zip(_readings(fast, fast.engine, request), _readings(fast, exact, request), strict=True):
             moves = [a - b for a, b in zip(rough.logits, true.logits, strict=True)]
             own = moves.pop(_best(true))

@@ -4,6 +4,8 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+import msgspec
+
 from adjudge.backends.executor import Executor
 from adjudge.checkpoint.text.tokenizer import Ids, overlong_start
 from adjudge.decisions.calibration import Budgets, FittedRule, Rule
@@ -100,6 +102,16 @@ class Decider(Task[Request, Decision, Result]):
     def answer(self, request: Request, question: Question, reading: Reading) -> Answer:
         """Compute all that follows from a question's logits, with no side effects."""
         return answer(question, reading, self.settings.decimals, request.min_confidence)
+
+    def suited(self, samples: Sequence[Request]) -> list[Request]:
+        """Return sample requests with questions that the model can answer: its own, or those of the right kinds."""
+        family = self.family
+        return [
+            msgspec.structs.replace(
+                each, questions=family.questions or tuple(filter(family.can_answer, each.questions))
+            )
+            for each in samples
+        ]
 
     def rule(self, question: Question) -> Rule | None:
         """Return the rule by which a calibration judges a question's answers, or None without a calibration."""
