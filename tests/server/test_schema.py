@@ -23,7 +23,7 @@ def test_a_nearly_valid_body_is_answered_or_refused_and_never_a_server_error(ser
 def test_the_document_lists_every_route(server):
     described = set(server.get("/openapi.json").json["paths"])
     status = {"/v1/models", "/v1/models/{model}", "/health", "/ready", "/metrics", "/openapi.json"}
-    assert described == {*ROUTES, "/v1/completions", *status}
+    assert described == {*ROUTES, "/v1/completions", "/v1/responses", *status}
 
 
 @pytest.mark.full

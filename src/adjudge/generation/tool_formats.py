@@ -56,7 +56,7 @@ class CallFormat:
             for name, arguments, call_end in self._calls(text, schemas):
                 if not isinstance(name, str) or name not in schemas or not isinstance(arguments, dict):
                     break
-                calls.append(ToolCall(_new_id(), name, arguments))
+                calls.append(ToolCall(new_call_id(), name, arguments))
                 end = call_end
         rest = text[end:]
         for word in (self.tail.lstrip("}") + " " + self.after).split() if calls else ():
@@ -173,5 +173,5 @@ def _typed(text: str, schema: object) -> Any:
         return text
 
 
-def _new_id() -> str:
+def new_call_id() -> str:
     return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(ID_LENGTH))

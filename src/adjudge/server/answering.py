@@ -6,7 +6,7 @@ from collections.abc import Callable
 from adjudge.server.body import decompress, parse_body, receive_body
 from adjudge.server.coalescing import Coalesced
 from adjudge.server.dispatcher import Dispatcher, Outcome
-from adjudge.server.exchange import EVENTS, LAST_EVENT, Exchange, Reply, as_events, encode
+from adjudge.server.exchange import EVENTS, Exchange, Reply, encode
 from adjudge.server.generating import Generating
 from adjudge.server.metrics import Metrics
 from adjudge.server.protocols.call import Context, DecisionCall, Events
@@ -57,5 +57,5 @@ def _reply(call: DecisionCall, outcome: Outcome, seconds: float) -> Reply:
     ]
     content = call.render(outcome.results, seconds)
     if isinstance(content, Events):
-        return Reply(as_events(content.events) + LAST_EVENT, headers, EVENTS)
+        return Reply(content.framing.write(content.events) + content.framing.ending, headers, EVENTS)
     return Reply(encode(content), headers)

@@ -17,7 +17,9 @@ from adjudge.server.exchange import Endpoint, Exchange, Front, Reply, encode
 from adjudge.server.failures import Refusal
 from adjudge.server.hosting import Hosted
 from adjudge.server.openapi import Operation, document
-from adjudge.server.protocols import chat, completions, decisions, single, system_one, text_chat
+from adjudge.server.protocols import chat, completions, decisions, responses, single, system_one, text_chat
+from adjudge.server.protocols.responses_input import ResponsesBody
+from adjudge.server.protocols.responses_output import ResponsesReply
 from adjudge.server.service import Service
 from adjudge.server.status import Health, Models, OpenAiModel
 
@@ -77,10 +79,18 @@ def create_routes(service: Service, config: ServerConfig, log: AccessLog | None)
         ),
         Operation(
             "/v1/chat/completions",
-            "Continue a chat, or answer one question as a chat completion",
+            "Continue a chat, or decide a question or a JSON schema as a chat completion",
             answering(chat.chat),
-            (text_chat.TextChatReply, chat.ChatReply),
+            (text_chat.TextChatReply, chat.ChatReply, chat.StructuredReply),
             (text_chat.TextChatBody, chat.DocumentedChatBody),
+            streams=True,
+        ),
+        Operation(
+            "/v1/responses",
+            "Continue a chat, or decide a JSON schema, in OpenAI's Responses protocol",
+            answering(responses.responses),
+            ResponsesReply,
+            ResponsesBody,
             streams=True,
         ),
         Operation(

@@ -10,7 +10,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from contextlib import aclosing
 from hashlib import sha256
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from starlette.requests import ClientDisconnect
@@ -21,7 +21,6 @@ from adjudge.server.failures import Headers, Refusal, describe, drop_frames
 
 JSON = b"application/json"
 EVENTS = b"text/event-stream"
-LAST_EVENT = b"data: [DONE]\n\n"
 CLIENT_LEFT = 499  # nginx's status for it; only logged and counted
 
 _USABLE_ID = re.compile(rb"[\w.:-]{1,128}")
@@ -164,6 +163,21 @@ async def _stream(events: AsyncGenerator[bytes, None], interrupter: Interrupter,
 
 def as_events(values: Iterable[object]) -> bytes:
     return b"".join([b"data: %b\n\n" % encode(value) for value in values])
+
+
+def _as_named_events(values: Iterable[Any]) -> bytes:
+    return b"".join([b"event: %b\ndata: %b\n\n" % (value["type"].encode(), encode(value)) for value in values])
+
+
+class Framing(NamedTuple):
+    """How a protocol writes its events, and what follows the last one."""
+
+    write: Callable[[Iterable[Any]], bytes]
+    ending: bytes
+
+
+DATA_EVENTS = Framing(as_events, b"data: [DONE]\n\n")
+NAMED_EVENTS = Framing(_as_named_events, b"")
 
 
 def error_reply(error: Exception) -> Reply:

@@ -19,6 +19,7 @@ _TYPES = {
     503: "overloaded",
 }
 STATUSES = tuple(_TYPES)
+INTERNAL_FAILURE = "the server could not answer this request; its log has the cause"
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -83,7 +84,7 @@ def _description(error: Exception) -> tuple[ErrorReply, Headers]:
         _log.error("a request failed: %s", error)
     else:
         _log.error("a request failed", exc_info=error)
-    return _reply(500, "the server could not answer this request; its log has the cause"), []
+    return _reply(500, INTERNAL_FAILURE), []
 
 
 def _reply(status: int, message: str, code: str | None = None) -> ErrorReply:

@@ -7,7 +7,7 @@ from contextlib import aclosing, asynccontextmanager
 from adjudge.engine.job import Job
 from adjudge.generation.results import Completion
 from adjudge.server.dispatcher import Dispatcher
-from adjudge.server.exchange import EVENTS, LAST_EVENT, Reply, as_events, encode
+from adjudge.server.exchange import EVENTS, Reply, encode
 from adjudge.server.metrics import Metrics
 from adjudge.server.protocols.text import TextCall
 from adjudge.tasks.generate.generation import Generation, astream
@@ -34,10 +34,14 @@ class Generating:
         """The first item is empty, and comes once the call can no longer be refused."""
         async with self._admitted(call, arrived) as generations:
             yield b""
-            async with aclosing(kept_alive(_chunks(call, generations), _SILENCE_SECONDS)) as events:
-                async for data in events:
-                    yield data
-        yield LAST_EVENT
+            try:
+                async with aclosing(kept_alive(_chunks(call, generations), _SILENCE_SECONDS)) as events:
+                    async for data in events:
+                        yield data
+            except Exception:
+                yield call.framing.write(call.failure_chunks())
+                raise
+        yield call.framing.ending
 
     @asynccontextmanager
     async def _admitted(self, call: TextCall, arrived: float) -> AsyncIterator[list[Generation]]:
@@ -80,13 +84,14 @@ async def kept_alive(events: AsyncGenerator[bytes, None], seconds: float) -> Asy
 
 
 async def _chunks(call: TextCall, generations: Sequence[Generation]) -> AsyncGenerator[bytes, None]:
+    yield call.framing.write(call.first_chunks())
     await _run(call, call.first_jobs)
     ends: dict[int, Completion] = {}
     async with aclosing(astream(generations, call.generator.engine.submit)) as groups:
         async for parts in groups:
             ends |= {index: part for index, part in parts if part.finish_reason}
-            yield as_events([chunk for index, part in parts for chunk in call.chunks(index, part)])
-    yield as_events(call.last_chunks([ends[index] for index in sorted(ends)]))
+            yield call.framing.write([chunk for index, part in parts for chunk in call.chunks(index, part)])
+    yield call.framing.write(call.last_chunks([ends[index] for index in sorted(ends)]))
 
 
 async def _run(call: TextCall, jobs: Sequence[Job]) -> None:

@@ -66,6 +66,10 @@ class Registry:
     def generator(self, name: str | None) -> TextGenerator:
         return (self._chosen(name) or self.first_generator or self.first).require_generator()
 
+    def generates(self, name: str | None) -> bool:
+        """Whether `generator` would find one."""
+        return (self._chosen(name) or self.first_generator or self.first).generator is not None
+
     def named(self, name: str) -> LoadedModel | None:
         if name.startswith(_ANY_MODEL) and name not in self.models:
             return None

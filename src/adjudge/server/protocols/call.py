@@ -13,6 +13,7 @@ from adjudge.errors import RequestError, explain_mismatch, quote
 from adjudge.generation.sampling import Sampling
 from adjudge.server.config import Limits
 from adjudge.server.dispatcher import Submission
+from adjudge.server.exchange import DATA_EVENTS, Framing
 from adjudge.server.registry import Registry
 from adjudge.tasks.decide.decider import Decider
 
@@ -48,6 +49,7 @@ class Events(msgspec.Struct):
     """A reply that goes out as server-sent events."""
 
     events: list[object]
+    framing: Framing = DATA_EVENTS
 
 
 class DecisionCall(msgspec.Struct):
@@ -71,7 +73,7 @@ def warned(reply: object, warnings: Sequence[str]) -> object:
     if not warnings:
         return reply
     if isinstance(reply, Events):
-        return Events([warned(reply.events[0], warnings), *reply.events[1:]])
+        return Events([warned(reply.events[0], warnings), *reply.events[1:]], reply.framing)
     listed = list(warnings[:_MOST_WARNINGS])
     if len(warnings) > len(listed):
         listed.append(f"{len(warnings) - len(listed):,} more warnings are left out")

@@ -1,19 +1,23 @@
-"""OpenAI's chat completions, with Verdict's extra fields. A decision is whole at once, so its stream has one chunk."""
+"""OpenAI's chat completions, with Verdict's extra fields. A decision is whole at once, so one chunk holds it."""
 
 import secrets
 import time
+from collections.abc import Sequence
+from functools import partial
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct
 
 from adjudge.decisions.questions import QuestionType
 from adjudge.decisions.results import Answer, Cut, Result
-from adjudge.errors import RequestError, TokenBudgetError
+from adjudge.errors import RequestError
 from adjudge.generation.messages import ContentPart, text_of
-from adjudge.server.protocols.call import Context, DecisionCall, Events, as_object, convert, single_call
+from adjudge.server.protocols.call import Context, DecisionCall, Events, Warned, as_object, convert, single_call
 from adjudge.server.protocols.single import Stated, Texts, numbers, one_question
-from adjudge.server.protocols.text import StreamOptions, overflow
-from adjudge.server.protocols.text_chat import TextChat
+from adjudge.server.protocols.structured import Structure, structured_call
+from adjudge.server.protocols.system_one import SystemOneAnswer
+from adjudge.server.protocols.text import StreamOptions, with_overflow
+from adjudge.server.protocols.text_chat import ChatLogprobs, ReplyMessage, TextChat, TextChatChoice
 
 
 class ChatMessage(Struct):
@@ -25,6 +29,11 @@ class StructuredOutputs(Struct):
     """vLLM's name for `options`."""
 
     choice: Texts | None = None
+
+
+class _Streamed(Struct):
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
 
 
 class ChatBody(Stated, kw_only=True):
@@ -73,6 +82,18 @@ class ChatReply(Struct):
     object: Literal["chat.completion"] = "chat.completion"
 
 
+class StructuredReply(Warned):
+    """A decision model's reply to a JSON schema. `answers` are those of `/v1/systemone`."""
+
+    id: str
+    created: int
+    model: str
+    choices: list[TextChatChoice]
+    usage: ChatUsage
+    answers: dict[str, SystemOneAnswer]
+    object: Literal["chat.completion"] = "chat.completion"
+
+
 def chat(content: object, context: Context) -> DecisionCall | TextChat:
     fields = as_object(content)
     guided = fields.get("structured_outputs")
@@ -80,38 +101,65 @@ def chat(content: object, context: Context) -> DecisionCall | TextChat:
         *map(fields.get, ("options", "levels", "claim")),
         guided.get("choice") if isinstance(guided, dict) else guided,
     ]
-    if context.registry.first_generator and all(field is None for field in asked):
-        return TextChat(fields, context)
+    if all(field is None for field in asked):
+        decision = structured_call(fields, context, partial(_structured, convert(fields, _Streamed)))
+        if decision:
+            return decision
+        if context.registry.first_generator:
+            return TextChat(fields, context)
     body = convert(content, ChatBody)
     model = context.find(body.model)
     kind, texts = _task(body)
     text = body.claim if body.claim and body.claim.strip() else _last_user_text(body.messages)
 
     def render(result: Result, _: float) -> ChatReply | Events:
-        answer, tokens = result.answers[kind], result.usage.input_tokens
+        answer = result.answers[kind]
         reply = ChatReply(
             id=f"chatcmpl-{secrets.token_hex(12)}",
             created=int(time.time()),
             model=result.model,
             choices=[ChatChoice(ChatMessage("assistant", _in_words(answer, texts or [])))],
-            usage=ChatUsage(tokens, 0, tokens, result.usage.cuts, result.usage.windows),
+            usage=_usage(result),
             verdict=numbers(answer),
         )
-        return _stream(reply, body.stream_options or StreamOptions()) if body.stream else reply
+        if not body.stream:
+            return reply
+        choice = {"index": 0, "delta": reply.choices[0].message, "finish_reason": "stop"}
+        return _stream(reply, [choice], {"verdict": reply.verdict}, body.stream_options)
 
-    return _with_overflow(single_call(model, one_question(content, context, kind, text, texts), render))
+    return with_overflow(single_call(model, one_question(content, context, kind, text, texts), render))
 
 
-def _with_overflow(call: DecisionCall) -> DecisionCall:
-    """Returns the call with its error for a question that is too long in the words of a chat's."""
+def _structured(body: _Streamed, structure: Structure) -> StructuredReply | Events:
+    logprobs = ChatLogprobs(structure.logprobs)
+    if structure.call:
+        whole = TextChatChoice(0, ReplyMessage("assistant", None, tool_calls=[structure.call]), logprobs, "tool_calls")
+    else:
+        whole = TextChatChoice(0, ReplyMessage("assistant", structure.text), logprobs, "stop")
+    reply = StructuredReply(
+        id=f"chatcmpl-{secrets.token_hex(12)}",
+        created=int(time.time()),
+        model=structure.result.model,
+        choices=[whole],
+        usage=_usage(structure.result),
+        answers=structure.answers,
+        warnings=structure.warnings or UNSET,
+    )
+    if not body.stream:
+        return reply
+    # Clients that add up a stream expect its first chunk to open the message, and to hold none of it.
+    delta = {"tool_calls": [structure.call]} if structure.call else {"content": structure.text}
+    choices = [
+        {"index": 0, "delta": {"role": "assistant"}, "finish_reason": None},
+        {"index": 0, "delta": delta, "logprobs": logprobs, "finish_reason": whole.finish_reason},
+    ]
+    extras = {"answers": reply.answers, **({"warnings": reply.warnings} if structure.warnings else {})}
+    return _stream(reply, choices, extras, body.stream_options)
 
-    def render(results: list[Result | Exception], seconds: float) -> object:
-        [result] = results
-        if isinstance(result, Exception):
-            raise overflow(result) if isinstance(result, TokenBudgetError) else result
-        return call.render(results, seconds)
 
-    return DecisionCall(call.items, render, partial=True)
+def _usage(result: Result) -> ChatUsage:
+    tokens = result.usage.input_tokens
+    return ChatUsage(tokens, 0, tokens, result.usage.cuts, result.usage.windows)
 
 
 def _task(body: ChatBody) -> tuple[QuestionType, list[str] | None]:
@@ -126,8 +174,8 @@ def _task(body: ChatBody) -> tuple[QuestionType, list[str] | None]:
         tasks.append(("noul", None))
     if not tasks:
         raise RequestError(
-            'this server decides and does not generate text; add "options", "levels" or "claim" to the request '
-            "(with the openai SDK, in extra_body)"
+            'this server decides and does not generate text; give a JSON schema in "response_format", or add '
+            '"options", "levels" or "claim" to the request (with the openai SDK, in extra_body)'
         )
     if len(tasks) > 1:
         raise RequestError('give only one of "options", "structured_outputs.choice", "levels" and "claim"')
@@ -148,12 +196,15 @@ def _in_words(answer: Answer, texts: list[str]) -> str:
     return answer.choice or texts[shares.index(max(shares))]
 
 
-def _stream(reply: ChatReply, options: StreamOptions) -> Events:
+def _stream(
+    reply: ChatReply | StructuredReply, choices: Sequence[object], extras: dict[str, Any], options: StreamOptions | None
+) -> Events:
+    """Return a chunk for each of `choices`. The first has the `extras`."""
     head = {"id": reply.id, "object": "chat.completion.chunk", "created": reply.created, "model": reply.model}
-    choice = {"index": 0, "delta": reply.choices[0].message, "finish_reason": "stop"}
     # Never silent, even without a usage chunk.
     notes = {name: getattr(reply.usage, name) for name in ("cuts", "windows") if getattr(reply.usage, name)}
-    events: list[object] = [{**head, "choices": [choice], "verdict": reply.verdict, **notes}]
-    if options.include_usage:
+    events: list[object] = [{**head, "choices": [choices[0]], **extras, **notes}]
+    events += [{**head, "choices": [choice]} for choice in choices[1:]]
+    if options and options.include_usage:
         events.append({**head, "choices": [], "usage": reply.usage})
     return Events(events)

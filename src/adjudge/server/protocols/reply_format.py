@@ -65,6 +65,10 @@ class ReplyFormat(NamedTuple):
     schema: Mapping[str, Any]
     strict: bool = True  # whether a keyword that cannot be enforced is an error
 
+    @property
+    def allows_any_object(self) -> bool:
+        return self.schema == _ANY_OBJECT
+
 
 def reply_format(body: Mapping[str, Any]) -> ReplyFormat | None:
     """Returns the schema that a body asks for. Its `response_format` has been checked against `ResponseFormat`."""

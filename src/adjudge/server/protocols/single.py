@@ -46,7 +46,7 @@ class NoulBody(Stated, kw_only=True):
 
 _KEYS = {"choice": keys_of(ChoiceBody), "score": keys_of(ScoreBody), "noul": keys_of(NoulBody)}
 # Verdict's fields of a chat completion, then OpenAI's, and the sampling that other servers' clients add.
-_CHAT_KEYS = keys_of(
+CHAT_KEYS = keys_of(
     Stated,
     *("options", "levels", "claim", "structured_outputs", "messages", "stream", "stream_options"),
     *("audio", "frequency_penalty", "function_call", "functions", "logit_bias", "logprobs", "max_completion_tokens"),
@@ -105,7 +105,7 @@ def one_question(
     kind: QuestionType,
     text: str,
     texts: list[str] | None,
-    known: frozenset[str] = _CHAT_KEYS,
+    known: frozenset[str] = CHAT_KEYS,
 ) -> Request:
     """The question's id is its type. `texts` are its options or levels, and `known` the keys of the route's body."""
     if not text.strip():

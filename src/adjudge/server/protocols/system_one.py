@@ -189,7 +189,7 @@ def _model(body: Mapping[str, Any], context: Context) -> Decider:
     return context.find(task) if isinstance(task, str) and not context.registry.named(name or "") else model
 
 
-def _reply(result: Result, context: Context) -> SystemOneReply:
+def system_one_answers(result: Result, context: Context) -> dict[str, SystemOneAnswer]:
     answers = {}
     for name, answer in result.answers.items():
         fields = msgspec.structs.asdict(answer)
@@ -197,5 +197,9 @@ def _reply(result: Result, context: Context) -> SystemOneReply:
             confidence = jev_confidence(answer.type, list(answer.probabilities.values()))
             fields["x_jev_confidence"] = round(confidence, context.registry.decimals)
         answers[name] = SystemOneAnswer(**fields)
+    return answers
+
+
+def _reply(result: Result, context: Context) -> SystemOneReply:
     routing = Routing(context.registry.variants.get(result.model, result.model))
-    return SystemOneReply(result.model, answers, result.usage, routing)
+    return SystemOneReply(result.model, system_one_answers(result, context), result.usage, routing)

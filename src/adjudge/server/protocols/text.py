@@ -10,11 +10,14 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
+from adjudge.decisions.results import Result
 from adjudge.engine.job import Job
 from adjudge.errors import RequestError, TokenBudgetError, quote
 from adjudge.generation.results import Completion, Logprob
 from adjudge.generation.sampling import MAX_LOGPROBS, Sampling
 from adjudge.generation.schemas import enforceable
+from adjudge.server.exchange import DATA_EVENTS
+from adjudge.server.protocols.call import DecisionCall
 from adjudge.server.protocols.reply_format import ResponseFormat, reply_format
 from adjudge.tasks.generate.generation import Generation
 from adjudge.tasks.generate.generator import TextGenerator
@@ -81,6 +84,7 @@ class TextCall(ABC):
 
     id_prefix: str
     chunk_object: str
+    framing = DATA_EVENTS
 
     def __init__(
         self, generator: TextGenerator, fields: Mapping[str, Any], body: TextBody, sampling: Sampling, prompts: int = 1
@@ -91,13 +95,13 @@ class TextCall(ABC):
         self.id, self.created = f"{self.id_prefix}-{secrets.token_hex(12)}", int(time.time())
         self.first_jobs: list[Job] = []  # what has to end before the reply starts
         self._streams_usage = bool(body.stream_options and body.stream_options.include_usage)
-        self._format = reply_format(fields)
+        self.format = reply_format(fields)
         self.warnings = [f'"{name}" is not supported, and has no effect' for name in _IGNORED if fields.get(name)]
 
     def prepare(self) -> list[Generation]:
         """Compiles, renders and tokenizes, on another thread."""
-        if self._format:
-            schema, warnings = enforceable(self._format.schema, f'"{self._format.field}"', self._format.strict)
+        if self.format:
+            schema, warnings = enforceable(self.format.schema, f'"{self.format.field}"', self.format.strict)
             self.sampling = replace(self.sampling, json_schema=schema)
             self.warnings += warnings
         for warning in self.warnings:
@@ -119,11 +123,18 @@ class TextCall(ABC):
     def deltas(self, index: int, part: Completion) -> list[object]:
         """What a stream says of one part: the choice of each of its chunks."""
 
+    def first_chunks(self) -> list[object]:
+        return []
+
     def chunks(self, index: int, part: Completion) -> list[object]:
         return [self._chunk([choice], None) for choice in self.deltas(index, part)]
 
     def last_chunks(self, ends: Sequence[Completion]) -> list[object]:
         return [self._chunk([], self.usage(ends))] if self._streams_usage else []
+
+    def failure_chunks(self) -> list[object]:
+        """What a stream that fails says before its error event."""
+        return []
 
     def usage(self, ends: Sequence[Completion]) -> TextUsage:
         prompts, written = ends[:: self.each], sum(end.completion_tokens for end in ends)
@@ -149,6 +160,18 @@ class TextCall(ABC):
 def overflow(error: TokenBudgetError, limit: str = "exceeded") -> TokenBudgetError:
     """Returns the error with the words by which LiteLLM and LangChain know an overflow."""
     return TokenBudgetError(f"this model's maximum context length is {limit} (context_length_exceeded): {error}")
+
+
+def with_overflow(call: DecisionCall) -> DecisionCall:
+    """Returns the call with its error for a question that is too long in the words of a chat's."""
+
+    def render(results: list[Result | Exception], seconds: float) -> object:
+        [result] = results
+        if isinstance(result, Exception):
+            raise overflow(result) if isinstance(result, TokenBudgetError) else result
+        return call.render(results, seconds)
+
+    return DecisionCall(call.items, render, partial=True)
 
 
 def finite(logprob: float) -> float:

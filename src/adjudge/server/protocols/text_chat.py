@@ -106,11 +106,11 @@ class TextChat(TextCall):
     def generations(self) -> list[Generation]:
         return self.generator.chat(self._conversation, self.sampling, self.each)
 
-    def reply(self, completions: Sequence[Completion]) -> TextChatReply:
+    def reply(self, completions: Sequence[Completion]) -> object:
         choices = []
         for index, whole in enumerate(completions):
             content = None if whole.tool_calls and not whole.text else whole.text
-            message = ReplyMessage("assistant", content, whole.reasoning or None, _calls(whole))
+            message = ReplyMessage("assistant", content, whole.reasoning or None, reply_calls(whole) or None)
             choices.append(TextChatChoice(index, message, self._logprobs(whole), whole.finish_reason))
         usage, warnings = self.usage(completions), self.warnings or UNSET
         return TextChatReply(self.id, self.created, self.generator.name, choices, usage, warnings=warnings)
@@ -121,7 +121,7 @@ class TextChat(TextCall):
 
         choices = [choice({"role": "assistant", "content": ""})] if index in self._unopened else []
         self._unopened.discard(index)
-        fields = {"reasoning_content": part.reasoning, "content": part.text, "tool_calls": _calls(part)}
+        fields = {"reasoning_content": part.reasoning, "content": part.text, "tool_calls": reply_calls(part)}
         delta = {name: value for name, value in fields.items() if value}
         if delta or part.logprobs:
             choices.append(choice(delta, self._logprobs(part)))
@@ -129,19 +129,20 @@ class TextChat(TextCall):
             choices.append(choice({}, reason=part.finish_reason))
         return choices
 
+    def token_logprobs(self, part: Completion) -> list[TokenLogprob]:
+        return [_token(each, [_token(other) for other in each.top]) for each in self.logprobs(part)]
+
     def _logprobs(self, part: Completion) -> ChatLogprobs | None:
-        if self.sampling.logprobs is None:
-            return None
-        return ChatLogprobs([_token(each, [_token(other) for other in each.top]) for each in self.logprobs(part)])
+        return None if self.sampling.logprobs is None else ChatLogprobs(self.token_logprobs(part))
 
 
 def _token(token: Logprob, top: list[TokenLogprob] | None = None) -> TokenLogprob:
     return TokenLogprob(token.text, finite(token.logprob), list(token.data), top)
 
 
-def _calls(part: Completion) -> list[ReplyCall] | None:
+def reply_calls(part: Completion) -> list[ReplyCall]:
     def as_text(arguments: object) -> str:  # a lone surrogate that the model wrote as an escape stays one
         return json.dumps(arguments, ensure_ascii=False).encode(errors="backslashreplace").decode()
 
     calls = enumerate(part.tool_calls)
-    return [ReplyCall(i, call.id, ReplyFunction(call.name, as_text(call.arguments))) for i, call in calls] or None
+    return [ReplyCall(i, call.id, ReplyFunction(call.name, as_text(call.arguments))) for i, call in calls]
