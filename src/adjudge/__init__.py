@@ -4,7 +4,7 @@ The names listed here are the public API. Every submodule is private.
 """
 
 from adjudge.api import DecisionModel, Model, load
-from adjudge.decisions.results import Answer, Result, Usage
+from adjudge.decisions.results import Answer, Result, TypedResult, Usage
 from adjudge.errors import (
     AdjudgeError,
     CheckpointError,
@@ -36,6 +36,7 @@ __all__ = [
     "SettingError",
     "TokenBudgetError",
     "ToolCall",
+    "TypedResult",
     "Usage",
     "__version__",
     "load",

@@ -19,7 +19,7 @@ from copy import copy
 from typing import Any, Literal, Self, Unpack, overload
 
 from adjudge.checkpoint.weights.tensor import Floats
-from adjudge.decisions.results import Result
+from adjudge.decisions.results import Result, TypedResult, Value
 from adjudge.decisions.values import as_boolean, plain
 from adjudge.engine.job import Job
 from adjudge.errors import AdjudgeError, ClosedError, SettingError, quote
@@ -29,7 +29,7 @@ from adjudge.generation.sampling import Options, Sampling
 from adjudge.loading.loader import LoadedModel, load_model
 from adjudge.settings import DEFAULT_SPECULATE, Settings
 from adjudge.tasks.classify import ClassifyRequest
-from adjudge.tasks.decide.bodies import Answered, aanswer_all, answer_all, aprepare, prepare
+from adjudge.tasks.decide.bodies import Answered, aanswer_all, afinish, answer_all, aprepare, finish, prepare
 from adjudge.tasks.decide.decider import Decider
 from adjudge.tasks.embed import EmbedRequest
 from adjudge.tasks.generate.generation import Generation, astream, stream
@@ -39,6 +39,8 @@ from adjudge.tasks.text_lists import arun_texts, as_texts, run_texts
 
 Body = Mapping[str, Any]
 TextOrPair = str | tuple[str, str]
+Thresholds = float | Mapping[str, float] | None
+AnyIterable = Iterable[Any] | AsyncIterable[Any]
 
 
 def load(
@@ -137,68 +139,128 @@ class DecisionModel:
     def precision(self) -> str:
         return self._precision
 
+    @overload
+    def decide(
+        self,
+        state: Any,
+        questions: type[Value],
+        *,
+        allow_truncation: bool | None = None,
+        min_confidence: Thresholds = None,
+    ) -> TypedResult[Value]: ...
+    @overload
     def decide(
         self,
         state: Any,
         questions: Body | None = None,
         *,
         allow_truncation: bool | None = None,
-        min_confidence: float | Mapping[str, float] | None = None,
+        min_confidence: Thresholds = None,
+    ) -> Result: ...
+    def decide(
+        self,
+        state: Any,
+        questions: Body | type | None = None,
+        *,
+        allow_truncation: bool | None = None,
+        min_confidence: Thresholds = None,
     ) -> Result:
         """Answer questions (id -> `{"type", "instructions", "criteria"}`) about a state: text, or any JSON value.
 
-        Without `questions`, those that the model stores are asked.
+        `questions` may be a Pydantic model or a dataclass of Enum, Literal and bool fields, and lists of labels.
+        The result's `value` is then an instance of it. Without `questions`, those that the model stores are asked.
         """
         decider = self._decider
         decision = prepare(decider, _body(state, questions, allow_truncation, min_confidence))
         _warn(decision.request.warnings)
         decider.submit(decision)
-        return decider.finish(decision)
+        return finish(decider, decision)
 
+    @overload
+    async def adecide(
+        self,
+        state: Any,
+        questions: type[Value],
+        *,
+        allow_truncation: bool | None = None,
+        min_confidence: Thresholds = None,
+    ) -> TypedResult[Value]: ...
+    @overload
     async def adecide(
         self,
         state: Any,
         questions: Body | None = None,
         *,
         allow_truncation: bool | None = None,
-        min_confidence: float | Mapping[str, float] | None = None,
+        min_confidence: Thresholds = None,
+    ) -> Result: ...
+    async def adecide(
+        self,
+        state: Any,
+        questions: Body | type | None = None,
+        *,
+        allow_truncation: bool | None = None,
+        min_confidence: Thresholds = None,
     ) -> Result:
         """`decide`, without blocking the event loop. Cancelling the task drops the work that has not run."""
         decider = self._decider
         decision = await aprepare(decider, _body(state, questions, allow_truncation, min_confidence))
         _warn(decision.request.warnings)
         decider.submit(decision)
-        return await decider.afinish(decision)
+        return await afinish(decider, decision)
 
     @overload
-    def decide_many(self, requests: Iterable[Body], *, return_errors: Literal[False] = False) -> Iterator[Result]: ...
+    def decide_many(
+        self, requests: Iterable[Any], questions: type[Value], *, return_errors: Literal[False] = False
+    ) -> Iterator[TypedResult[Value]]: ...
     @overload
-    def decide_many(self, requests: Iterable[Body], *, return_errors: bool) -> Iterator[Result | AdjudgeError]: ...
-    def decide_many(self, requests: Iterable[Body], *, return_errors: bool = False) -> Iterator[Result | AdjudgeError]:
+    def decide_many(
+        self, requests: Iterable[Any], questions: type[Value], *, return_errors: bool
+    ) -> Iterator[TypedResult[Value] | AdjudgeError]: ...
+    @overload
+    def decide_many(
+        self, requests: Iterable[Any], questions: Body | None = None, *, return_errors: Literal[False] = False
+    ) -> Iterator[Result]: ...
+    @overload
+    def decide_many(
+        self, requests: Iterable[Any], questions: Body | None = None, *, return_errors: bool
+    ) -> Iterator[Result | AdjudgeError]: ...
+    def decide_many(
+        self, requests: Iterable[Any], questions: Body | type | None = None, *, return_errors: bool = False
+    ) -> Iterator[Result | AdjudgeError]:
         """Answer `{"state", "questions"}` requests in batches, in order, reading only a few batches ahead.
 
+        With `questions`, the items are states, and each is asked those.
         A request that fails raises when its turn comes. With `return_errors`, its error is yielded in its place.
         The source is read in the caller's thread, so one that waits for each answer needs `adecide_many` or `decide`.
         """
         return_errors = as_boolean("return_errors", return_errors)
-        with closing(answer_all(self._decider, requests)) as results:
+        with closing(answer_all(self._decider, requests, questions)) as results:
             for answered in results:
                 yield _delivered(answered, return_errors)
 
     @overload
     def adecide_many(
-        self, requests: Iterable[Body] | AsyncIterable[Body], *, return_errors: Literal[False] = False
+        self, requests: AnyIterable, questions: type[Value], *, return_errors: Literal[False] = False
+    ) -> AsyncIterator[TypedResult[Value]]: ...
+    @overload
+    def adecide_many(
+        self, requests: AnyIterable, questions: type[Value], *, return_errors: bool
+    ) -> AsyncIterator[TypedResult[Value] | AdjudgeError]: ...
+    @overload
+    def adecide_many(
+        self, requests: AnyIterable, questions: Body | None = None, *, return_errors: Literal[False] = False
     ) -> AsyncIterator[Result]: ...
     @overload
     def adecide_many(
-        self, requests: Iterable[Body] | AsyncIterable[Body], *, return_errors: bool
+        self, requests: AnyIterable, questions: Body | None = None, *, return_errors: bool
     ) -> AsyncIterator[Result | AdjudgeError]: ...
     async def adecide_many(
-        self, requests: Iterable[Body] | AsyncIterable[Body], *, return_errors: bool = False
+        self, requests: AnyIterable, questions: Body | type | None = None, *, return_errors: bool = False
     ) -> AsyncIterator[Result | AdjudgeError]:
         """`decide_many`, for `async for`. An answer comes when it is ready, even while the source waits."""
         return_errors = as_boolean("return_errors", return_errors)
-        async with aclosing(aanswer_all(self._decider, requests)) as results:
+        async with aclosing(aanswer_all(self._decider, requests, questions)) as results:
             async for answered in results:
                 yield _delivered(answered, return_errors)
 
@@ -235,7 +297,7 @@ class DecisionModel:
         return self._loaded.decider
 
 
-def _body(state: Any, questions: Body | None, allow_truncation: bool | None, min_confidence: object) -> Body:
+def _body(state: Any, questions: object, allow_truncation: bool | None, min_confidence: object) -> Body:
     controls = {"allow_truncation": allow_truncation, "min_confidence": min_confidence}
     return {"state": state, "questions": questions, **controls}
 

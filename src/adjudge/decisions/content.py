@@ -3,7 +3,7 @@
 import json
 
 from adjudge.decisions.strict_json import MAX_DEPTH
-from adjudge.decisions.values import plain
+from adjudge.decisions.values import plain, plain_content
 from adjudge.errors import RequestError, first_line
 
 # Tokenizing takes about a second for each million characters, and no model reads a hundredth of this.
@@ -57,12 +57,12 @@ def _as_json(content: object, where: str) -> str:
 
 
 def _plain_throughout(content: object) -> object:
-    content = plain(content)
+    content = plain_content(content)
     if isinstance(content, list | tuple):
         return [_plain_throughout(item) for item in content]
     if not isinstance(content, dict):
         return content
-    members = {plain(key): _plain_throughout(value) for key, value in content.items()}
+    members = {plain_content(key): _plain_throughout(value) for key, value in content.items()}
     if len(members) < len(content):
         raise ValueError("two keys of an object have the same value")
     return members

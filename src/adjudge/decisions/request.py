@@ -10,7 +10,7 @@ import msgspec
 from adjudge.decisions.content import as_content, as_text
 from adjudge.decisions.keys import STATE_NAMES, refuse_misnamed, unknown_keys
 from adjudge.decisions.questions import BUCKETS, Question, parse_question, question_warnings
-from adjudge.decisions.values import plain
+from adjudge.decisions.values import is_record, plain, plain_content
 from adjudge.errors import RequestError, quote
 
 SYSTEM_ONE_KEYS = frozenset(
@@ -52,6 +52,7 @@ class Request(msgspec.Struct, frozen=True):
     priority: int = 0
     language: str | None = None  # the state's, by the caller's word, such as "de"
     warnings: tuple[str, ...] = ()  # of the keys that were ignored; each way in shows them in its own way
+    question_class: type | None = None  # that a Python caller gave as the questions, and wants an instance of
 
 
 def parse_request(body: object, stored: tuple[Question, ...] = ()) -> Request:
@@ -62,14 +63,16 @@ def parse_request(body: object, stored: tuple[Question, ...] = ()) -> Request:
     _require(body.get("state"))
     warnings = unknown_keys(body, SYSTEM_ONE_KEYS)
     questions = asked_questions(body, stored, warnings.append)
-    return build_request(body["state"], questions, body, warnings)
+    request = build_request(body["state"], questions, body, warnings)
+    given = body.get("questions")
+    return msgspec.structs.replace(request, question_class=given) if isinstance(given, type) else request
 
 
 def build_request(
     state: object, questions: tuple[Question, ...], controls: Mapping[Any, Any], warnings: Sequence[str] = ()
 ) -> Request:
     """Validate a state and its controls. `controls` is a body of any protocol: all name those alike."""
-    state = plain(state)
+    state = plain_content(state)
     _require(state)
     allow_truncation = plain(controls.get("allow_truncation"))
     if allow_truncation is not None and not isinstance(allow_truncation, bool):
@@ -100,7 +103,16 @@ def asked_questions(
 
 
 def parse_questions(definitions: object, warn: Callable[[str], object] = _log.warning) -> tuple[Question, ...]:
-    """Validate questions by id. `warn` gets a line for each key that is ignored."""
+    """Validate questions by id, or a class of them. `warn` gets a line for each key that is ignored."""
+    if isinstance(definitions, type):
+        from adjudge.decisions.classes import question_class
+
+        asked = question_class(definitions)
+        for warning in asked.warnings:
+            warn(warning)
+        return asked.schema.questions
+    if is_record(definitions):
+        raise RequestError(f'"questions" is an instance of {type(definitions).__name__}; give the class itself')
     if not isinstance(definitions, Mapping):
         raise RequestError(_QUESTIONS_FORM)
     questions: dict[str, Question] = {}

@@ -1,10 +1,12 @@
 """What a caller gets back. A field that does not apply is None, and absent from the wire form."""
 
-from typing import Any, Literal
+from typing import Any, Generic, Literal, TypeVar
 
 import msgspec
 
 from adjudge.decisions.questions import QuestionType
+
+Value = TypeVar("Value")
 
 
 class Action(msgspec.Struct, frozen=True):
@@ -83,3 +85,14 @@ class Result(msgspec.Struct, frozen=True):
         """The wire form, ready for `json.dumps`."""
         wire: dict[str, Any] = msgspec.to_builtins(self)
         return wire
+
+
+class TypedResult(Result, Generic[Value], frozen=True):
+    """The result when the questions were a class."""
+
+    value: Value
+    """The likeliest answers, as an instance of that class."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """The wire form, which has no `value`."""
+        return Result(self.model, self.answers, self.usage).to_dict()

@@ -8,6 +8,7 @@ import numpy as np
 
 from adjudge.decisions.request import parse_request
 from adjudge.decisions.results import Result
+from adjudge.decisions.values import is_record
 from adjudge.errors import AdjudgeError, RequestError
 from adjudge.tasks.decide.decider import Decider, Decision
 from adjudge.tasks.streaming import Streamer, detached
@@ -28,12 +29,20 @@ async def aprepare(decider: Decider, body: object) -> Decision:
     return await asyncio.to_thread(prepare, decider, body) if _is_heavy(body) else prepare(decider, body)
 
 
-def answer_all(decider: Decider, bodies: Iterable[object]) -> Generator[Answered, None, None]:
-    """Yield each body's result or error, in order."""
+def finish(decider: Decider, decision: Decision) -> Result:
+    return _typed(decider.finish(decision), decision.request.question_class)
+
+
+async def afinish(decider: Decider, decision: Decision) -> Result:
+    return _typed(await decider.afinish(decision), decision.request.question_class)
+
+
+def answer_all(decider: Decider, bodies: Iterable[object], questions: object = None) -> Generator[Answered, None, None]:
+    """Yield each body's result or error, in order. With `questions`, states stand in place of the bodies."""
 
     def entry(body: object) -> _Attempt:
         try:
-            return None, [prepare(decider, body)]
+            return None, [prepare(decider, _asking(body, questions))]
         except AdjudgeError as error:
             return detached(error), []
 
@@ -41,20 +50,20 @@ def answer_all(decider: Decider, bodies: Iterable[object]) -> Generator[Answered
     with closing(Streamer[AdjudgeError | None, Decision](decider).stream(map(entry, bodies))) as entries:
         for refusal, decisions in entries:
             try:
-                outcome = refusal or decider.finish(decisions[0])
+                outcome = refusal or finish(decider, decisions[0])
             except AdjudgeError as error:
                 outcome = error
             yield outcome, decisions[0].request.warnings if decisions else ()
 
 
 async def aanswer_all(
-    decider: Decider, bodies: Iterable[object] | AsyncIterable[object]
+    decider: Decider, bodies: Iterable[object] | AsyncIterable[object], questions: object = None
 ) -> AsyncGenerator[Answered, None]:
     """`answer_all`, without blocking the event loop."""
 
     async def entry(body: object) -> _Attempt:
         try:
-            return None, [await aprepare(decider, body)]
+            return None, [await aprepare(decider, _asking(body, questions))]
         except AdjudgeError as error:
             return detached(error), []
 
@@ -70,15 +79,32 @@ async def aanswer_all(
     async with aclosing(Streamer[AdjudgeError | None, Decision](decider).astream(source())) as entries:
         async for refusal, decisions in entries:
             try:
-                outcome = refusal or await decider.afinish(decisions[0])
+                outcome = refusal or await afinish(decider, decisions[0])
             except AdjudgeError as error:
                 outcome = error
             yield outcome, decisions[0].request.warnings if decisions else ()
 
 
+def _typed(result: Result, cls: type | None) -> Result:
+    if cls is None:
+        return result
+    from adjudge.decisions.classes import question_class
+
+    return question_class(cls).typed(result)
+
+
 def _require_many(bodies: object) -> None:
-    if isinstance(bodies, Mapping):
+    if isinstance(bodies, Mapping | str) or is_record(bodies):
         raise RequestError("decide_many takes an iterable of requests; for one, use decide")
+
+
+def _asking(item: object, questions: object) -> object:
+    """Return the body for an item of a stream."""
+    if questions is None:
+        return item
+    if isinstance(item, Mapping) and "state" in item and item.keys() <= {"state", "questions"}:
+        raise RequestError("with `questions`, decide_many takes states and not requests; give each state itself")
+    return {"state": item, "questions": questions}
 
 
 def _is_heavy(body: object) -> bool:
@@ -94,4 +120,11 @@ def _is_heavy(body: object) -> bool:
             room -= _VALUE_CHARACTERS * len(value)
             if room >= 0:
                 unseen += [*value, *value.values()] if isinstance(value, Mapping) else value
+        elif is_record(value):
+            unseen.append([getattr(value, name, None) for name in _field_names(value)])
     return room < 0
+
+
+def _field_names(record: object) -> Iterable[str]:
+    names: Iterable[str] = getattr(record, "__dataclass_fields__", None) or getattr(record, "__dict__", ())
+    return names
