@@ -203,13 +203,24 @@ INLINE Bits level(Bits quad, int index) { return quad >> 8 * index & 0xff; }
 #endif
 INLINE Bits from_signed(Bits bytes) { return bytes ^ kEachByte * kByteZero; }
 
-// AVX2 adds products in 16 bits: first two neighbours, which saturates, and then such pairs, which wraps. Weights of
-// eight bits fit if activations are rounded so that the magnitudes of neighbours sum to at most 128, and those of the
-// eight values of a run to at most 255, and if each run starts from minus its share of the weights' zero. That costs
-// activations up to a bit, and saves a third of the instructions.
+// Without VNNI, x86 adds products in 16 bits: first two neighbours, which saturates, and then such pairs, which wraps.
+// Weights of eight bits fit if activations are rounded so that the magnitudes of neighbours sum to at most 128, and
+// those of the eight values of a run to at most 255, and if each run starts from minus its share of the weights' zero.
+// That costs activations up to a bit, and saves a third of the instructions.
 constexpr int kWrappingQuads = 4;  // in a run
-#if defined(ISA_AVX2)
+#if defined(ISA_AVX2) || defined(ISA_AVX512BW)
+#define NARROW_SUMS
 constexpr bool kNarrowSums = true;
+
+// The sums of two neighbouring products of bytes, and of two neighbouring sums of 16 bits.
+using PairSums = uint16_t __attribute__((vector_size(sizeof(Bits))));
+#if defined(ISA_AVX2)
+INLINE PairSums pair_products(Bits a, Bits b) { return PairSums(_mm256_maddubs_epi16(__m256i(a), __m256i(b))); }
+INLINE Bits widened(PairSums sums) { return Bits(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1))); }
+#else
+INLINE PairSums pair_products(Bits a, Bits b) { return PairSums(_mm512_maddubs_epi16(__m512i(a), __m512i(b))); }
+INLINE Bits widened(PairSums sums) { return Bits(_mm512_madd_epi16(__m512i(sums), _mm512_set1_epi16(1))); }
+#endif
 #else
 constexpr bool kNarrowSums = false;
 #endif
@@ -241,20 +252,20 @@ struct Dot {
 
   // `quad` counts from 0 to kQuads - 1.
   INLINE void add([[maybe_unused]] int quad, Bits weights, Bits activations) {
-#if defined(ISA_AVX512) && defined(EMULATE_AVX512)
-    total = Bits(_mm512_dpbusd_epi32(__m512i(total), __m512i(weights), __m512i(activations)));
-#elif defined(ISA_AVX512)
-    asm volatile("vpdpbusd %2, %1, %0" : "+v"(total) : "v"(weights), "v"(activations));
-#elif defined(ISA_AVX2)
+#if defined(NARROW_SUMS)
     constexpr int kRun = kBits == 8 ? kWrappingQuads : min(kQuads, 1 << max(0, 7 - kBits));  // so many fit in 16 bits
-    const __m256i pairs = _mm256_maddubs_epi16(__m256i(weights), __m256i(activations));
-    partial = quad % kRun || kBits == 8 ? _mm256_add_epi16(partial, pairs) : pairs;
+    const PairSums pairs = pair_products(weights, activations);
+    partial = quad % kRun || kBits == 8 ? partial + pairs : pairs;
     if ((quad + 1) % kRun == 0) {
-      total += Bits(_mm256_madd_epi16(partial, _mm256_set1_epi16(1)));
+      total += widened(partial);
       asm volatile("" : "+v"(total));  // or GCC puts off all the additions, and spills their terms
     } else {
       asm volatile("" : "+v"(partial));
     }
+#elif defined(ISA_AVX512) && defined(EMULATE_AVX512)
+    total = Bits(_mm512_dpbusd_epi32(__m512i(total), __m512i(weights), __m512i(activations)));
+#elif defined(ISA_AVX512)
+    asm volatile("vpdpbusd %2, %1, %0" : "+v"(total) : "v"(weights), "v"(activations));
 #elif defined(ISA_NEON) && defined(__ARM_FEATURE_DOTPROD)
     const int8x16_t w = int8x16_t(weights), x = int8x16_t(activations);
     if (quad % 4 == 0) total = Bits(vdotq_laneq_s32(Ints(total), w, x, 0));
@@ -271,21 +282,21 @@ struct Dot {
 #endif
   }
 
-#if defined(ISA_AVX2)
-  INLINE void start_run(uint32_t start) { partial = _mm256_set1_epi32(start); }
+#if defined(NARROW_SUMS)
+  INLINE void start_run(uint32_t start) { partial = PairSums(Bits{} + start); }
 
-  __m256i partial{};
+  PairSums partial{};
 #endif
 };
 
-#if defined(ISA_AVX2)
+#if defined(NARROW_SUMS)
 // For each of the two runs of 32 activations: -kByteZero times the sum of its even pairs, and of its odd ones.
 INLINE void write_run_starts(const uint32_t* quads, uint32_t& first, uint32_t& second) {
-  __m256i sums = _mm256_maddubs_epi16(_mm256_set1_epi8(char(kByteZero)), __m256i(load<Bits>(quads)));
+  __m256i sums = _mm256_maddubs_epi16(_mm256_set1_epi8(char(kByteZero)), load<__m256i>(quads));
   sums = _mm256_add_epi16(sums, _mm256_shuffle_epi32(sums, 0b01001110));
   sums = _mm256_add_epi16(sums, _mm256_shuffle_epi32(sums, 0b10110001));
-  const Bits starts = Bits(_mm256_sub_epi16(__m256i{}, sums));
-  first = starts[0], second = starts[kWrappingQuads];
+  const __m256i starts = _mm256_sub_epi16(__m256i{}, sums);
+  first = _mm256_extract_epi32(starts, 0), second = _mm256_extract_epi32(starts, kWrappingQuads);
 }
 #endif
 

@@ -32,6 +32,7 @@ INLINE Ints reaches(const float* x) {
     if constexpr (kWraps<kZero>) {
       reach += shuffle(reach, reach, [](int lane) { return lane ^ 1; });
       run = k % (4 * kWrappingQuads) ? run + reach : reach;
+      if constexpr (kLanes == 16) run += shuffle(run, run, [](int lane) { return lane ^ 8; });
       // Rounding may add a half to each of a run's eight values.
       if ((k + kLanes) % (4 * kWrappingQuads) == 0)
         top = larger(top, Ints((run + shuffle(run, run, [](int lane) { return lane ^ 4; })) * (127.0f / 251)));
@@ -78,7 +79,7 @@ void prepare(const float* token, const float* next_token, int depth, char* targe
     _Pragma("GCC unroll 1") for (int i = 0; i < count; ++i) {
       const char* const own = reinterpret_cast<char*>(fields + (i & 3)) + (i >> 2) * kChunkBytes;
       std::memcpy(reinterpret_cast<char*>(place(first + i)) + kSize, own, kChunkBytes);
-#if defined(ISA_AVX2)
+#if defined(NARROW_SUMS)
       if (auto* const group = place(first + i); kWraps<kZero>)
         write_run_starts(group->quads, group->start, group->second_start);
 #endif

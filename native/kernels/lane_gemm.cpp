@@ -286,7 +286,7 @@ class LaneGemm {
 
 Microkernels microkernels_for(Format format, bool integer, [[maybe_unused]] int rows,
                               [[maybe_unused]] const Context& context) {
-#if defined(ISA_AVX512) && defined(HAS_AMX)
+#if defined(ISA_AVX512) && defined(HAS_AMX) && !defined(ISA_AVX512BW)
   // A tile costs as much as a full one, so VNNI is faster for a speculative step or a few streams.
   if (integer && context.extension == Extension::amx && rows > 2 * kMostUnitTokens)
     return amx_integer_microkernels(format);

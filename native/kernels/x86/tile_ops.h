@@ -5,7 +5,7 @@
 
 namespace adjudge::ISA {
 
-#if defined(ISA_AVX512) && defined(HAS_AMX)
+#if defined(ISA_AVX512) && defined(HAS_AMX) && !defined(ISA_AVX512BW)
 constexpr bool kHasTiles = true;
 #else
 constexpr bool kHasTiles = false;  // so that nothing below is called, or defined

@@ -1,6 +1,7 @@
 """Recording a model's forward pass as a plan. The shape checks here are what keeps kernels in bounds."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -102,8 +103,8 @@ class Trace:
                 assert buckets is not None and len(buckets) % 2 and (table is bias or table.format == "F32")
                 fits = table.shape[1:] == (width,) and 0 <= buckets.min() <= buckets.max() < table.shape[0]
                 _require(fits, f"{table.name} does not have a row for each distance")
-        mask, relative = (window, causal, grouped), (buckets, bias, position_keys, position_queries)
-        return self._record(ops.Attention(self._like(query), query, key, value, query.width // heads, *mask, *relative))
+        op = ops.Attention(self._like(query), query, key, value, query.width // heads, window, causal, grouped, buckets)
+        return self._record(replace(op, bias=bias, position_keys=position_keys, position_queries=position_queries))
 
     def cached_attention(
         self,

@@ -51,10 +51,7 @@ def from_vocabulary(folder: Path) -> tuple[Path, Tokenizer] | None:
     except Exception as error:  # the library raises no narrower class
         raise damaged(paths[0], first_line(error)) from error
 
-    for text in roles["cls"], roles["sep"]:
-        if tokenizer.token_to_id(text) is None:
-            raise damaged(paths[0], f"it lacks the token {quote(text)}")
-    sep, cls = ((roles[role], tokenizer.token_to_id(roles[role])) for role in ("sep", "cls"))
+    sep, cls = (_with_id(tokenizer, paths[0], roles[role]) for role in ("sep", "cls"))
     if usual is _BERT:
         tokenizer.post_processor = processors.BertProcessing(sep, cls)
     else:
@@ -78,6 +75,13 @@ def _bpe(paths: list[Path], settings: dict[str, Any]) -> Tokenizer:
     tokenizer = Tokenizer(models.BPE.from_file(*map(str, paths)))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=settings.get("add_prefix_space", False))
     return tokenizer
+
+
+def _with_id(tokenizer: Tokenizer, path: Path, text: str) -> tuple[str, int]:
+    token = tokenizer.token_to_id(text)
+    if token is None:
+        raise damaged(path, f"it lacks the token {quote(text)}")
+    return text, token
 
 
 def _add_tokens(tokenizer: Tokenizer, folder: Path, settings: dict[str, Any], roles: dict[str, str]) -> None:
