@@ -12,8 +12,10 @@ from tests.manual.pages import PAGES, ROOT
 from tests.manual.reader import Reader
 from tests.support.commands import adjudge
 from tests.support.decoders import random_decoder
+from tests.support.encoders import random_encoder
 
 BART = "facebook/bart-large-mnli"
+SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 WITH_BARTS_OUTPUT = ["tables.md"]
 SLOW = ["coreml.md", "choosing-a-model.md"]  # an export takes ten seconds, and so does evaluating two models
 
@@ -38,6 +40,9 @@ def hub_variables(small, files, tmp_path_factory):
     hub.repos = {
         DEFAULT_MODEL: laya | {f"{variant}/{name}": data for variant in VARIANTS[1:] for name, data in laya.items()},
         BART: laya,
+        "sentence-transformers/all-MiniLM-L6-v2": _contents(random_encoder(cache / "embedder")),
+        "cross-encoder/ms-marco-MiniLM-L6-v2": _contents(random_encoder(cache / "reranker", labels=["LABEL_0"])),
+        SENTIMENT: _contents(random_encoder(cache / "classifier", labels=["NEGATIVE", "POSITIVE"])),
         "HuggingFaceTB/SmolLM2-135M-Instruct": _contents(files / "base-model"),
         "Qwen/Qwen3-0.6B-GGUF": {"Qwen3-0.6B-Q8_0.gguf": (files / "model.gguf").read_bytes()},
     }

@@ -47,7 +47,7 @@ EMBEDDERS = {
 RERANKERS = {
     "sigmoid": lambda at: random_encoder(at, labels=["LABEL_0"]),
     "oldest identity": lambda at: random_encoder(
-        at, "xlm-roberta", ["LABEL_0"], sbert_ce_default_activation_function=IDENTITY
+        at, "distilbert", ["LABEL_0"], sbert_ce_default_activation_function=IDENTITY
     ),
     "nested tanh": lambda at: random_encoder(
         at, labels=["relevant"], sentence_transformers={"activation_fn": "torch.nn.modules.activation.Tanh"}

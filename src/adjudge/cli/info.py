@@ -15,7 +15,9 @@ from adjudge.cli.options import Json, ModelArgument, ModelOption, Variant, one_m
 from adjudge.cli.output import print_json, print_table
 from adjudge.errors import DeviceError
 from adjudge.families.causal import CausalFamily
+from adjudge.families.embedder import Embedder
 from adjudge.families.family import EncoderFamily
+from adjudge.families.text_encoder import TextEncoder
 from adjudge.loading.families import catalog, open_family
 from adjudge.plan.cache import PAGE_TOKENS, page_values, slot_floats
 from adjudge.plan.ops import Plan
@@ -85,6 +87,18 @@ def _describe_model(source: str | None, variant: str | None) -> dict[str, Any]:
         "max_len": family.budget.max_len,
         "head_max_len": family.budget.head_max_len,
         "max_positions": family.max_positions,
+        "questions": [question.id for question in family.questions] or None,
+        **(_describe_head(family) if isinstance(family, TextEncoder) else {}),
+    }
+
+
+def _describe_head(family: TextEncoder) -> dict[str, Any]:
+    if not isinstance(family, Embedder):
+        return {"labels": family.labels}
+    return {
+        "dimensions": family.dimensions,
+        "pooling": family.head.modes,
+        "prompts": [name for name, text in family.prompts.items() if text] or None,
     }
 
 

@@ -36,5 +36,10 @@ def varied_requests() -> list[Request]:
     return [_request(sentences, allow_truncation=True) for sentences in parts]
 
 
+def sample_texts() -> list[str]:
+    """Return short texts that are all different."""
+    return [f"Ticket {number}: {_SENTENCES[number % len(_SENTENCES)]}" for number in range(64)]
+
+
 def _request(sentences: Iterable[str], **controls: bool) -> Request:
     return parse_request({"state": " ".join(sentences), "questions": _QUESTIONS, **controls})

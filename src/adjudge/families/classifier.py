@@ -37,8 +37,12 @@ class Classifier(TextEncoder):
             self.questions = (parse_question(LABEL, {"type": "choice", "criteria": self.labels}),)
         self.reruns = bool(self.questions)
 
+    def can_answer(self, question: Question) -> bool:
+        return bool(self._columns_of(question))
+
     def prompt(self, question: Question, state: State, budget: Budget) -> Prompt:
-        self._columns_of(question)
+        if not self.can_answer(question):
+            raise RequestError(f"question {quote(question.id)}: {self._refusal()}")
         return self.lone_state(question, state, budget)
 
     def read(self, question: Question, outputs: Sequence[Outputs]) -> Reading:
@@ -47,7 +51,7 @@ class Classifier(TextEncoder):
         return Reading([0.0, *own] if question.type == "noul" else own)
 
     def _columns_of(self, question: Question) -> list[int]:
-        """Return the logits that answer a question, or raise if the model was not trained for it."""
+        """Return the places of the logits that answer a question, or none if the model was not trained for it."""
         if question.type == "choice" and self.questions and len(question.options) == len(self.labels) > 1:
             columns = [self._column(option.key) for option in question.options]
             if min(columns) >= 0 and len(set(columns)) == len(columns):
@@ -56,7 +60,7 @@ class Classifier(TextEncoder):
             for name in question.instructions, question.id:
                 if self._column(name) >= 0:
                     return [self._column(name)]
-        raise RequestError(f"question {quote(question.id)}: {self._refusal()}")
+        return []
 
     def _column(self, name: str) -> int:
         return self._columns.get(name, self._columns.get(name.lower(), -1))

@@ -3,17 +3,23 @@
 import random
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import cycle
 
 import msgspec
 
 from adjudge.backends.cpu.executor import CpuExecutor
 from adjudge.decisions.request import Request
+from adjudge.decisions.samples import sample_texts
 from adjudge.generation.sampling import Sampling
+from adjudge.loading.loader import LoadedModel
+from adjudge.tasks.classify import ClassifyRequest
 from adjudge.tasks.decide.decider import Decider, Decision
 from adjudge.tasks.decide.routing import LanguageRouter
+from adjudge.tasks.embed import EmbedRequest
 from adjudge.tasks.generate.generator import TextGenerator
+from adjudge.tasks.rerank import RerankRequest
+from adjudge.tasks.text_lists import run_texts
 
 _BATCH = 8
 
@@ -33,6 +39,13 @@ class Rate(msgspec.Struct, frozen=True):
     tokens_per_second: float
 
 
+class TextRate(msgspec.Struct, frozen=True):
+    case: str
+    calls: int
+    median_ms: float
+    texts_per_second: float
+
+
 def measure(decider: Decider, requests: Sequence[Request], seconds: float) -> list[Speed]:
     batches = [requests[start : start + _BATCH] for start in range(0, len(requests), _BATCH)]
     cases: dict[str, Sequence[Sequence[Request]]] = {
@@ -43,6 +56,26 @@ def measure(decider: Decider, requests: Sequence[Request], seconds: float) -> li
         cases["eight requests"] = batches[: len(requests) // _BATCH]
     _call(decider, requests[:1])  # pages the weights in
     return [_measure_case(decider, name, calls, seconds) for name, calls in cases.items()]
+
+
+def measure_texts(model: LoadedModel, seconds: float) -> list[TextRate]:
+    """Time embedding, reranking or classifying short texts, from text to result. Any other model has no such cases."""
+    call = _text_call(model)
+    if call is None:
+        return []
+    (verb, run), texts = call, sample_texts()
+    run(texts[:1])  # pages the weights in
+    rates = []
+    for case, count in (f"{verb} one text", 1), (f"{verb} {len(texts)} texts", len(texts)):
+        times: list[float] = []
+        total = 0.0
+        while not times or total < seconds:
+            first, start = len(times) * count % len(texts), time.perf_counter()
+            run(texts[first : first + count])
+            times.append(time.perf_counter() - start)
+            total += times[-1]
+        rates.append(TextRate(case, len(times), 1000 * statistics.median(times), count * len(times) / total))
+    return rates
 
 
 def measure_generation(generator: TextGenerator, seconds: float) -> list[Rate]:
@@ -60,6 +93,20 @@ def measure_generation(generator: TextGenerator, seconds: float) -> list[Rate]:
             times.append(_generate(generator, streams, prompt, reply))
         rates.append(Rate(case, len(times), streams * prompt * reply / statistics.median(times)))
     return rates
+
+
+def _text_call(model: LoadedModel) -> tuple[str, Callable[[list[str]], object]] | None:
+    """Return the name of the model's main task on texts, and a function that runs it."""
+    embedder, reranker, classifier = model.embedder, model.reranker, model.classifier
+    if embedder:
+        return "embed", lambda texts: run_texts(embedder, EmbedRequest(texts=texts, allow_truncation=True))
+    if reranker:
+        return "rerank", lambda texts: run_texts(
+            reranker, RerankRequest(query="refund", texts=texts, allow_truncation=True)
+        )
+    if classifier:
+        return "classify", lambda texts: run_texts(classifier, ClassifyRequest(texts=texts, allow_truncation=True))
+    return None
 
 
 def _generate(generator: TextGenerator, streams: int, prompt: int, reply: int) -> float:
