@@ -66,7 +66,8 @@ def test_integer_products_are_exact_on_activations_that_bytes_hold(isa, format, 
     case, depth = Case("exact"), FORMATS[format].block_values * (blocks if "K" not in format else blocks % 4 + 1)
     table = case.rng.integers(-127, 128, (97, depth)).astype(np.float32)
     table[:, ::16], table[:20], table[20:40] = 127, 127, -127
-    if isa == "avx2" and format in ("Q8_0", "IQ4_NL", "IQ4_XS"):  # where the values of a run share the range
+    # Without VNNI, which `avx512` may lack, the values of a run share the range.
+    if isa in ("avx2", "avx512") and format in ("Q8_0", "IQ4_NL", "IQ4_XS"):
         table = np.where(np.arange(depth) % 16 == 0, table, table.clip(-20, 20))
         table[:, 1::16] = 0
     table *= np.repeat(2.0 ** case.rng.integers(-9, -5, (97, depth // 32)), 32, axis=1)
