@@ -13,10 +13,12 @@ from pathlib import Path
 import pytest
 
 from tests.cluster.nodes import ADDRESS, HEAD, WORKER, titled
-from tests.server.bodies import QUESTIONS, assert_refused, on_every_route
+from tests.server.bodies import QUESTIONS, assert_refused, on_encoder_routes, on_every_route
 from tests.server.process import Server, http_request, read_response, wait_until
 from tests.support.commands import COMMAND, adjudge
 from tests.support.decoders import random_decoder
+from tests.support.encoders import random_encoder
+from tests.support.sentence_folders import TEXTS, pooling, sentence_folder
 from tests.tables import helpers
 
 KEY = {"Authorization": "Bearer secret"}
@@ -35,7 +37,7 @@ class Keyed(Server):
 
 def timeless(content):
     if isinstance(content, dict):
-        varying = ("id", "created", "latency_ms", "elapsed_ms", "cached_tokens")
+        varying = ("id", "created", "created_at", "latency_ms", "elapsed_ms", "cached_tokens")
         return {key: timeless(value) for key, value in content.items() if key not in varying}
     return [timeless(each) for each in content] if isinstance(content, list) else content
 
@@ -59,7 +61,9 @@ class TestServing:
     @pytest.fixture(scope="class")
     @staticmethod
     def models(small, tmp_path_factory):
-        return small, random_decoder(tmp_path_factory.mktemp("served") / "writer", max_position_embeddings=4096)
+        root = tmp_path_factory.mktemp("served")
+        encoders = sentence_folder(root / "embedder", pooling()), random_encoder(root / "reranker", labels=["LABEL_0"])
+        return small, random_decoder(root / "writer", max_position_embeddings=4096), *encoders
 
     @pytest.fixture(scope="class")
     @staticmethod
@@ -76,6 +80,8 @@ class TestServing:
     def test_both_nodes_give_the_answers_of_one_process(self, alone, spread):
         calls = [call for number in range(8) for call in on_every_route(f"Order {number} is late.").items()]
         calls += [(CHAT, HELLO | {"max_tokens": 8}), ("/v1/completions", {"prompt": "Hello", "seed": 2})]
+        calls += [("/v1/responses", {"input": "Hello", "seed": 3, "max_output_tokens": 8})]
+        calls += on_encoder_routes(TEXTS).items()
         with ThreadPoolExecutor(8) as clients:
             answers = list(clients.map(lambda call: spread.answer(*call), calls))
         assert timeless(answers) == timeless([alone.answer(*call) for call in calls])
@@ -88,6 +94,9 @@ class TestServing:
         for status, *request in [
             *((200, "GET", path) for path in ("/health", "/ready", "/v1/models", "/v1/models/writer", "/openapi.json")),
             (200, "GET", "/health", None, {}),
+            (200, "GET", "/info?model=reranker"),
+            (200, "POST", "/tokenize", {"inputs": "Hello"}),
+            (400, "POST", "/predict", {"inputs": ""}),
             (200, "POST", "/v1/noul", packed, KEY | {"Content-Encoding": "gzip"}),
             (400, "POST", "/v1/noul", b"{"),
             (400, "POST", "/v1/noul", {"claim": "It is late.", "state": "word " * 3000}),
@@ -99,6 +108,7 @@ class TestServing:
             (405, "GET", "/v1/noul"),
             (413, "POST", "/v1/noul", b" " * 50_001),
             (415, "POST", "/v1/noul", b"{}", KEY | {"Content-Encoding": "br"}),
+            (424, "POST", "/embed", {"inputs": "Hello", "model": "small"}),
         ]:
             ours, theirs = spread.request(*request), alone.request(*request)
             assert (ours.status, timeless(ours.json)) == (status, timeless(theirs.json))

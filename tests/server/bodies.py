@@ -38,6 +38,20 @@ def on_every_route(state=STATE, **controls):
 ROUTES = list(on_every_route())
 
 
+def on_encoder_routes(texts):
+    """A body for each route that embeds, reranks or classifies."""
+    cohere = {"query": DINNER, "documents": texts}
+    return {
+        "/v1/embeddings": {"input": texts},
+        "/v1/rerank": cohere,
+        "/v2/rerank": cohere,
+        "/embed": {"inputs": texts},
+        "/rerank": {"query": DINNER, "texts": texts},
+        "/predict": {"inputs": [[text] for text in texts]},
+        "/": {"inputs": texts},
+    }
+
+
 def assert_refused(response, status, *fragments):
     """The one shape of an error, with a message that names the cause."""
     assert response.status == status, response.body

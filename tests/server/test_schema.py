@@ -23,7 +23,8 @@ def test_a_nearly_valid_body_is_answered_or_refused_and_never_a_server_error(ser
 def test_the_document_lists_every_route(server):
     described = set(server.get("/openapi.json").json["paths"])
     status = {"/v1/models", "/v1/models/{model}", "/health", "/ready", "/metrics", "/openapi.json"}
-    assert described == {*ROUTES, "/v1/completions", "/v1/responses", *status}
+    encoders = {"/v1/embeddings", "/v1/rerank", "/v2/rerank", "/embed", "/rerank", "/tokenize", "/info", "/"}
+    assert described == {*ROUTES, "/v1/completions", "/v1/responses", *encoders, *status}
 
 
 @pytest.mark.full

@@ -78,6 +78,9 @@ class Forwarding:
     async def model(self, exchange: Exchange) -> Reply:
         return await self._forward(Forwarded("model", exchange.scope["path_params"]))
 
+    async def info(self, exchange: Exchange) -> Reply:
+        return await self._forward(Forwarded("info", query_string=exchange.scope["query_string"]))
+
     async def _ask_all(self, method: str, seconds: float) -> list[Any]:
         """Return each replica's result or error, or nothing if they take longer."""
         with suppress(TimeoutError, RayServeException):
@@ -86,7 +89,7 @@ class Forwarding:
         return []
 
     async def _post(self, route: ReplicaRoute, exchange: Exchange) -> Reply:
-        body = await receive_body(exchange.receive, exchange.headers, self._config.limits)
+        body = exchange.body = await receive_body(exchange.receive, exchange.headers, self._config.limits)
         headers = {b"content-encoding": exchange.headers.get(b"content-encoding", b"")}
         return await self._forward(Forwarded(route, {}, headers, body))
 

@@ -35,6 +35,7 @@ class Forwarded(msgspec.Struct):
     path_params: dict[str, Any] = {}
     headers: dict[bytes, bytes] = {}
     body: bytes = b""
+    query_string: bytes = b""
 
     async def receive(self) -> Message:
         return {"type": "http.request", "body": self.body}
@@ -59,7 +60,7 @@ class Replica:
 
         The reply's `rest` is replaced by an empty tuple if events follow.
         """
-        scope = {"path_params": request.path_params}
+        scope = {"path_params": request.path_params, "query_string": request.query_string}
         try:
             reply = await self._handler(request.route)(
                 Exchange(scope, request.receive, request.headers, time.perf_counter(), authorized=True)

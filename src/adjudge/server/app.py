@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable
 from difflib import get_close_matches
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from starlette.middleware.cors import CORSMiddleware
@@ -17,13 +17,34 @@ from adjudge.server.exchange import Endpoint, Exchange, Front, Reply, encode
 from adjudge.server.failures import Refusal
 from adjudge.server.hosting import Hosted
 from adjudge.server.openapi import Operation, document
-from adjudge.server.protocols import chat, completions, decisions, responses, single, system_one, text_chat
+from adjudge.server.protocols import (
+    chat,
+    cohere,
+    completions,
+    decisions,
+    embeddings,
+    responses,
+    single,
+    system_one,
+    tei,
+    tei_model,
+    text_chat,
+)
 from adjudge.server.protocols.responses_input import ResponsesBody
 from adjudge.server.protocols.responses_output import ResponsesReply
 from adjudge.server.service import Service
 from adjudge.server.status import Health, Models, OpenAiModel
 
-_EXPOSED_HEADERS = ("x-request-id", "x-typesafe-request-id", "server-timing", "x-inference-time-ms", "retry-after")
+_EXPOSED_HEADERS = (
+    "x-request-id",
+    "x-typesafe-request-id",
+    "server-timing",
+    "x-inference-time-ms",
+    "retry-after",
+    "x-compute-tokens",
+    "x-dropped-tokens",
+)
+_LABEL_SCORES = list[tei.LabelScore], list[list[tei.LabelScore]]
 
 
 def create_app(service: Service, config: ServerConfig, log: AccessLog | None) -> ASGIApp:
@@ -72,10 +93,11 @@ def create_routes(service: Service, config: ServerConfig, log: AccessLog | None)
         ),
         Operation(
             "/predict",
-            "Answer one request or an array of them, as laya.cpp does",
-            answering(system_one.predict),
-            system_one.PredictReply,
-            system_one.SystemOneBody | list[system_one.SystemOneBody],
+            "Answer one request or an array of them, as laya.cpp does, or classify `inputs`, as TEI does",
+            answering(tei.predict),
+            (system_one.PredictReply, *_LABEL_SCORES),
+            (system_one.SystemOneBody | list[system_one.SystemOneBody], tei.TeiPredictBody),
+            errors=tei.PREDICT_ERRORS,
         ),
         Operation(
             "/v1/chat/completions",
@@ -101,6 +123,7 @@ def create_routes(service: Service, config: ServerConfig, log: AccessLog | None)
             completions.CompletionBody,
             streams=True,
         ),
+        *_encoder_operations(service),
         Operation("/v1/models", "List the loaded models", service.models, Models),
         Operation("/v1/models/{model}", "Describe one model", service.model, OpenAiModel),
         Operation("/health", "Whether the server is alive", service.health, Health, guarded=False),
@@ -108,10 +131,15 @@ def create_routes(service: Service, config: ServerConfig, log: AccessLog | None)
         Operation("/metrics", "Prometheus metrics", service.metrics, str),
         Operation("/openapi.json", "This document", openapi, dict[str, Any]),
     ]
-    endpoints = {each.path: Endpoint(front, each.path, each.method, each.handler, each.guarded) for each in operations}
+    endpoints: dict[str, ASGIApp] = {
+        each.path: Endpoint(front, each.path, each.method, each.handler, each.guarded, each.errors)
+        for each in operations
+    }
+    root = endpoints.pop("/")
     # Not a redirect, which clients do not follow with a body. These go first, or `/v1/models/` would name a model.
     endpoints = {f"{path}/": endpoint for path, endpoint in endpoints.items() if "{" not in path} | endpoints
     endpoints |= {path: Endpoint(front, path, "GET", page, False) for path, page in playground.handlers().items()}
+    endpoints["/"] = _ByMethod(post=root, other=endpoints["/"])
     # A model's name may hold a slash.
     routes = [Route(path.replace("}", ":path}"), endpoint) for path, endpoint in endpoints.items()]
     router = Router(routes, redirect_slashes=False, default=Endpoint(front, "other", None, not_found))
@@ -126,6 +154,59 @@ def create_routes(service: Service, config: ServerConfig, log: AccessLog | None)
         methods = ("GET", "POST")
         app = CORSMiddleware(app, config.cors_origins, methods, allow_headers=["*"], expose_headers=_EXPOSED_HEADERS)
     return app
+
+
+def _encoder_operations(service: Service) -> list[Operation]:
+    """Return the routes that embed and rerank, and the rest of TEI's."""
+    answering, of_tei = service.answering, partial(Operation, errors=tei.ERRORS)
+    vectors, ranks = list[list[float]], list[tei.Rank]
+    return [
+        Operation(
+            "/v1/embeddings",
+            "Embed texts",
+            answering(embeddings.embeddings),
+            embeddings.EmbeddingsReply,
+            embeddings.EmbeddingsBody,
+        ),
+        *(
+            Operation(
+                path,
+                "Rank documents for a query, as Cohere does",
+                answering(cohere.rerank),
+                cohere.RerankReply,
+                cohere.RerankBody,
+                errors=cohere.ERRORS,
+            )
+            for path in ("/v1/rerank", "/v2/rerank")
+        ),
+        of_tei("/embed", "Embed texts, as TEI does", answering(tei.embed), vectors, tei.TeiEmbedBody),
+        of_tei("/rerank", "Rank texts for a query, as TEI does", answering(tei.rerank), ranks, tei.TeiRerankBody),
+        of_tei(
+            "/",
+            "Embed, rerank or classify, by the body and the models",
+            answering(tei.by_body),
+            (vectors, ranks, *_LABEL_SCORES),
+            (tei.TeiEmbedBody, tei.TeiRerankBody, tei.TeiPredictBody),
+        ),
+        of_tei(
+            "/tokenize",
+            "Split texts into tokens",
+            answering(tei_model.tokenize),
+            list[list[tei_model.TokenSpan]],
+            tei_model.TokenizeBody,
+        ),
+        of_tei("/info", "Describe the first encoder, or that of `?model=NAME`", service.info, tei_model.TeiInfo),
+    ]
+
+
+class _ByMethod:
+    """Two routes at one path."""
+
+    def __init__(self, post: ASGIApp, other: ASGIApp) -> None:
+        self._post, self._other = post, other
+
+    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        return (self._post if scope["method"] == "POST" else self._other)(scope, receive, send)
 
 
 def _no_route(path: str, paths: list[str]) -> Refusal:

@@ -13,6 +13,7 @@ from adjudge.engine.engine import Engine
 from adjudge.engine.job import Job
 from adjudge.errors import ClosedError, OverloadedError, RequestError, RequestTooLargeError
 from adjudge.server.coalescing import Coalesced
+from adjudge.tasks.decide.decider import Decider
 from adjudge.tasks.task import Prepared, Task
 
 AnyTask = Task[Any, Any, Any]
@@ -51,13 +52,17 @@ class Dispatcher:
         finally:
             self.admitted -= count
 
-    async def run(self, items: Sequence[Submission], heavy: bool = False, whole: bool = False) -> Outcome:
+    async def run(
+        self, items: Sequence[Submission], heavy: bool = False, whole: bool = False, places: int = 0
+    ) -> Outcome:
         """Prepare, submit and finish items. They are admitted together, so the last call may pass the capacity.
 
         A `heavy` call is tokenized and read on another thread. A `whole` one raises the first error of its items.
+        The call takes `places` of the queue, and by default one for each item.
         """
         self.check_room()
-        self.admitted += len(items)
+        places = places or len(items)
+        self.admitted += places
         jobs: list[Job] = []
         try:
             entries = await self._preparing(heavy, items)
@@ -78,7 +83,7 @@ class Dispatcher:
                 job.cancel()
             raise
         finally:
-            self.admitted -= len(items)
+            self.admitted -= places
 
     def _prepare(self, items: Sequence[Submission]) -> list[_Started]:
         entries: list[_Started] = []
@@ -92,9 +97,10 @@ class Dispatcher:
                 entries.append((task, prepared))
                 allowance -= prepared.tokens
             except RequestTooLargeError:
+                cause = ", since every question holds a copy of its state" if isinstance(task, Decider) else ""
                 raise RequestTooLargeError(
-                    f"the rows of this call have more than {self._max_tokens:,} tokens (--max-call-tokens), since "
-                    "every question holds a copy of its state; split the call"
+                    f"the rows of this call have more than {self._max_tokens:,} tokens (--max-call-tokens){cause}; "
+                    "split the call"
                 ) from None
             except Exception as error:
                 entries.append(error)

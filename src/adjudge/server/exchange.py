@@ -17,7 +17,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from adjudge.server.access_log import AccessLog
-from adjudge.server.failures import Headers, Refusal, describe, drop_frames
+from adjudge.server.failures import OWN_ERRORS, ErrorStyle, Headers, Refusal, describe, drop_frames
 
 JSON = b"application/json"
 EVENTS = b"text/event-stream"
@@ -61,6 +61,7 @@ class Exchange(msgspec.Struct):
     headers: dict[bytes, bytes]
     arrived: float  # by `time.perf_counter`
     authorized: bool
+    body: bytes = b""  # as it was sent, from when it has come until the handler ends
 
 
 class Reply(msgspec.Struct):
@@ -99,8 +100,17 @@ class Front:
 class Endpoint:
     """One route, as a plain ASGI application: Starlette's request and response objects would double its cost."""
 
-    def __init__(self, front: Front, route: str, method: str | None, handler: Handler, guarded: bool = True) -> None:
+    def __init__(
+        self,
+        front: Front,
+        route: str,
+        method: str | None,
+        handler: Handler,
+        guarded: bool = True,
+        errors: ErrorStyle = OWN_ERRORS,
+    ) -> None:
         self._front, self._route, self._handler, self._guarded = front, route, handler, guarded
+        self._errors = errors
         self._methods = {"GET": ("GET", "HEAD"), "POST": ("POST",), None: ()}[method]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -115,7 +125,8 @@ class Endpoint:
             drop_frames(error)
             reply = Reply(b"", status=CLIENT_LEFT)
         except Exception as error:
-            reply = error_reply(error)
+            reply = error_reply(error, self._errors, exchange.body)
+        exchange.body = b""
         sent = [
             (b"content-type", reply.content_type),
             (b"x-request-id", request_id),
@@ -180,6 +191,7 @@ DATA_EVENTS = Framing(as_events, b"data: [DONE]\n\n")
 NAMED_EVENTS = Framing(_as_named_events, b"")
 
 
-def error_reply(error: Exception) -> Reply:
+def error_reply(error: Exception, style: ErrorStyle = OWN_ERRORS, body: bytes = b"") -> Reply:
     reply, headers = describe(error)
-    return Reply(encode(reply), headers, status=reply.error.status)
+    status, content = style.write(error, reply, body)
+    return Reply(encode(content), headers, status=status)

@@ -1,6 +1,8 @@
-"""The one shape of an error reply. It has the keys that the clients of every protocol look for."""
+"""The shape of an error reply. It has the keys that most clients look for, and a route may restyle it for its own."""
 
 import logging
+from collections.abc import Callable
+from typing import NamedTuple
 
 import msgspec
 
@@ -56,6 +58,17 @@ class Error(msgspec.Struct):
 class ErrorReply(msgspec.Struct):
     error: Error
     detail: str
+
+
+class ErrorStyle(NamedTuple):
+    """How a route words its errors. The last two fields are for the OpenAPI document."""
+
+    write: Callable[[Exception, ErrorReply, bytes], tuple[int, object]]  # with the request's body; gives a status too
+    shapes: tuple[type, ...]
+    statuses: tuple[int, ...]
+
+
+OWN_ERRORS = ErrorStyle(lambda _, reply, __: (reply.error.status, reply), (ErrorReply,), STATUSES)
 
 
 def describe(error: Exception) -> tuple[ErrorReply, Headers]:

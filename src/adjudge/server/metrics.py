@@ -38,6 +38,7 @@ _KV_CACHE_METRICS: list[tuple[str, str, Callable[[PagedBatcher], int]]] = [
     ("running_sequences", "Sequences that hold a place in the cache.", PagedBatcher.running),
     ("cache_tokens", "Cache in use, by those and by cached prefixes.", PagedBatcher.cached_tokens),
 ]
+_TEXT_TASKS = ("embed", "rerank", "classify")
 _TOKEN_KINDS = ("prompt", "cached", "completion", "drafted", "accepted")
 
 
@@ -45,9 +46,9 @@ class _Durations:
     def __init__(self) -> None:
         self.counts, self.total = [0] * (len(_SECONDS) + 1), 0.0
 
-    def add(self, seconds: float) -> None:
-        self.counts[bisect_left(_SECONDS, seconds)] += 1
-        self.total += seconds
+    def add(self, seconds: float, count: int = 1) -> None:
+        self.counts[bisect_left(_SECONDS, seconds)] += count
+        self.total += seconds * count
 
     def buckets(self) -> list[tuple[str, float]]:
         return list(zip([*map(str, _SECONDS), "+Inf"], accumulate(self.counts), strict=True))
@@ -57,7 +58,8 @@ class Metrics(Collector):
     def __init__(self, prefix: str, models: Sequence[LoadedModel], dispatcher: Dispatcher) -> None:
         self._prefix, self._models, self._dispatcher = prefix, models, dispatcher
         self.replies: Counter[tuple[str, int]] = Counter()  # by route and status
-        self._latencies = {task: _Durations() for task in QUESTION_TYPES}
+        text_tasks = [task for task in _TEXT_TASKS if any(task in model.abilities for model in models)]
+        self._latencies = {task: _Durations() for task in (*QUESTION_TYPES, *text_tasks)}
         self._waits, self._first_tokens = _Durations(), _Durations()
         self._reruns = 0
         self._tokens = {model.name: dict.fromkeys(_TOKEN_KINDS, 0) for model in models if model.generator}
@@ -73,6 +75,10 @@ class Metrics(Collector):
             if isinstance(result, Result) and result.usage.rerun_questions:
                 self._reruns += len(result.usage.rerun_questions)
 
+    def count_texts(self, task: str, count: int, outcome: Outcome, seconds: float) -> None:
+        self._waits.add(outcome.queue_seconds)
+        self._latencies[task].add(seconds, count)
+
     def count_generations(self, model: str, generations: Sequence[Generation], arrived: float) -> None:
         """Count the tokens of a call's generations, those that were cut short too."""
         for generation in generations:
@@ -85,7 +91,7 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         prefix = self._prefix
-        answers = CounterMetricFamily(f"{prefix}_requests", "Questions answered.", labels=["task"])
+        answers = CounterMetricFamily(f"{prefix}_requests", "Questions and texts answered.", labels=["task"])
         latency = HistogramMetricFamily(f"{prefix}_decision_latency_seconds", "Arrival to answer.", labels=["task"])
         for task, durations in self._latencies.items():
             answers.add_metric([task], sum(durations.counts))

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from adjudge.server.exchange import Handler
-from adjudge.server.failures import STATUSES, ErrorReply
+from adjudge.server.failures import OWN_ERRORS, ErrorStyle
 from adjudge.version import __version__
 
 
@@ -19,6 +19,7 @@ class Operation(msgspec.Struct):
     body: Any = None  # its type; a route without one takes GET
     guarded: bool = True
     streams: bool = False
+    errors: ErrorStyle = OWN_ERRORS
 
     @property
     def method(self) -> str:
@@ -26,10 +27,8 @@ class Operation(msgspec.Struct):
 
 
 def document(operations: Sequence[Operation], keyed: bool) -> dict[str, Any]:
-    types = [
-        ErrorReply,
-        *(each for one in operations for shape in (one.reply, one.body) if shape for each in _types(shape)),
-    ]
+    shapes = [shape for one in operations for shape in (one.errors.shapes, one.reply, one.body) if shape]
+    types = list(dict.fromkeys(each for shape in shapes for each in _types(shape)))
     references, components = msgspec.json.schema_components(types, ref_template="#/components/schemas/{name}")
     schemas = dict(zip(types, references, strict=True))
     return {
@@ -52,8 +51,9 @@ def _operation(operation: Operation, schemas: dict[Any, dict[str, Any]], keyed: 
 
     events: dict[str, Any] = {"text/event-stream": {}} if operation.streams else {}
     responses = {"200": {"description": "OK", "content": content(operation.reply) | events}}
-    for status in STATUSES:
-        responses[str(status)] = {"description": HTTPStatus(status).phrase, "content": content(ErrorReply)}
+    errors = content(operation.errors.shapes)
+    for status in operation.errors.statuses:
+        responses[str(status)] = {"description": HTTPStatus(status).phrase, "content": errors}
     described: dict[str, Any] = {"summary": operation.summary, "responses": responses}
     if operation.body:
         described["requestBody"] = {"required": True, "content": content(operation.body)}

@@ -8,12 +8,16 @@ from adjudge.checkpoint.sources.source import canonical_variant
 from adjudge.decisions.calibration import Calibration
 from adjudge.decisions.request import Request
 from adjudge.errors import RequestError, SettingError, quote
+from adjudge.families.text_encoder import TextEncoder
 from adjudge.loading.loader import LoadedModel, load_models
 from adjudge.server.failures import Refusal
 from adjudge.settings import Settings
+from adjudge.tasks.classify import ClassifyTask
 from adjudge.tasks.decide.decider import Decider
 from adjudge.tasks.decide.routing import AUTO, ROUTED_VARIANTS
+from adjudge.tasks.embed import EmbedTask
 from adjudge.tasks.generate.generator import TextGenerator
+from adjudge.tasks.rerank import RerankTask
 
 ServedSource = tuple[str, str | None]  # a source and a variant
 
@@ -37,8 +41,14 @@ class Registry:
         self.checkpoints = list(dict.fromkeys(part for model in opened for part in model.parts or (model,)))
         self.variants: dict[str, str] = {}  # by the name of the model
         self.first = opened[0]
-        # A language model can decide too, but one that was made for it goes first.
-        self._first_decider = next((model for model in opened if not model.generator), self.first)
+        self._first_decider = min(opened, key=_rank_as_decider)
+        encoders = [model for model in opened if model.embedder or model.classifier]
+        self._encoders = {  # by task, the default first
+            "": encoders,
+            "embed": [model for model in encoders if model.embedder],
+            "rerank": [model for model in encoders if model.reranker],
+            "classify": sorted((model for model in encoders if model.classifier), key=lambda it: bool(it.reranker)),
+        }
         self.first_generator = next((model for model in opened if model.generator), None)
         self._strict = len(set(opened)) > 1
         self._aliases: dict[str, LoadedModel] = {}
@@ -69,6 +79,19 @@ class Registry:
     def generates(self, name: str | None) -> bool:
         """Whether `generator` would find one."""
         return (self._chosen(name) or self.first_generator or self.first).generator is not None
+
+    def embedder(self, name: str | None) -> EmbedTask:
+        return self.text_model(name, "embed").require_embedder()
+
+    def reranker(self, name: str | None) -> RerankTask:
+        return self.text_model(name, "rerank").require_reranker()
+
+    def classifier(self, name: str | None) -> ClassifyTask:
+        return self.text_model(name, "classify").require_classifier()
+
+    def text_model(self, name: str | None, task: str = "") -> LoadedModel:
+        """Return the named model, or the first that has the task's head, or else one that will say what it can do."""
+        return self._chosen(name) or (self._encoders[task] or self._encoders[""] or [self.first])[0]
 
     def named(self, name: str) -> LoadedModel | None:
         if name.startswith(_ANY_MODEL) and name not in self.models:
@@ -113,3 +136,10 @@ class Registry:
     def _add_variant(self, variant: str, model: LoadedModel) -> None:
         self._aliases.setdefault(variant, model)
         self.variants[model.name] = variant
+
+
+def _rank_as_decider(model: LoadedModel) -> int:
+    """Any model may decide, but one that was made for it goes first, and last one that only matches options."""
+    if isinstance(model.decider.family, TextEncoder):
+        return 1 if model.decider.questions else 3
+    return 2 if model.generator else 0

@@ -3,11 +3,14 @@
 from collections import Counter
 from typing import Protocol
 
+from starlette.datastructures import QueryParams
+
 from adjudge.server.answering import Answering, Translate
 from adjudge.server.config import ServerConfig
 from adjudge.server.dispatcher import Dispatcher
-from adjudge.server.exchange import Exchange, Handler, Reply
+from adjudge.server.exchange import Exchange, Handler, Reply, encode
 from adjudge.server.metrics import Metrics
+from adjudge.server.protocols import tei_model
 from adjudge.server.protocols.call import Context
 from adjudge.server.registry import Registry
 from adjudge.server.status import Status
@@ -26,6 +29,7 @@ class Service(Protocol):
     async def metrics(self, exchange: Exchange, /) -> Reply: ...
     async def models(self, exchange: Exchange, /) -> Reply: ...
     async def model(self, exchange: Exchange, /) -> Reply: ...
+    async def info(self, exchange: Exchange, /) -> Reply: ...
 
 
 class LocalService(Status):
@@ -42,3 +46,7 @@ class LocalService(Status):
 
     def answering(self, translate: Translate) -> Handler:
         return Answering(translate, self._context, self._dispatcher, self.counts)
+
+    async def info(self, exchange: Exchange) -> Reply:
+        name = QueryParams(exchange.scope["query_string"]).get("model")
+        return Reply(encode(tei_model.info(name, self._registry, self._context.limits)))

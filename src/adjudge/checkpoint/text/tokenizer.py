@@ -74,6 +74,12 @@ class Tokenizer:
                 return [tuple(encoding.ids) for encoding in encodings]
         return list(map(self.encode, texts))
 
+    def encode_with_offsets(self, text: str, add_special: bool) -> list[tuple[int, tuple[int, int] | None]]:
+        """Return each token's id and its characters in the text, or None for a token that the tokenizer added."""
+        [encoding] = self._library.encode_batch([text], add_special_tokens=add_special)
+        tokens = zip(encoding.ids, encoding.offsets, encoding.special_tokens_mask, strict=True)
+        return [(token, None if is_added else offsets) for token, offsets, is_added in tokens]
+
     def encode_recurring(self, text: str) -> Ids:
         """`encode`, for text that request after request repeats, such as a question or an option."""
         return self._remembered(text) if len(text) < _LONG_TEXT else self.encode(text)

@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 
 from adjudge.errors import RequestError, quote
 from adjudge.generation.conversation import Function
+from adjudge.server.exchange import encode
 from adjudge.server.protocols.call import PositiveInteger, convert
 from adjudge.server.protocols.text import Alternatives
 
@@ -111,7 +112,12 @@ def parse_responses_body(fields: Mapping[str, Any]) -> ResponsesBody:
             )
         if kind not in _ITEM_TYPES:
             raise RequestError(f"{where}: the type {quote(kind)} is not supported; use {', '.join(_ITEM_TYPES)}")
-    return convert(fields, ResponsesBody)
+    body = convert(fields, ResponsesBody)
+    try:
+        encode(body)  # the reply repeats much of it
+    except UnicodeEncodeError:
+        raise RequestError("the request holds a lone surrogate; remove it") from None
+    return body
 
 
 def as_chat(body: ResponsesBody, fields: Mapping[str, Any]) -> dict[str, Any]:

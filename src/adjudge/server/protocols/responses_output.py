@@ -151,9 +151,9 @@ class ResponseBuilder:
 
     def end(self, usage: ResponsesUsage, is_cut: bool = False) -> None:
         """`is_cut` says that the reply ran out of tokens."""
-        self.reply.status = status = "incomplete" if is_cut else "completed"
+        status: ItemStatus = "incomplete" if is_cut else "completed"
         self._close(status)
-        self.reply.usage = usage
+        self.reply.status, self.reply.usage = status, usage
         if is_cut:
             self.reply.incomplete_details = {"reason": "max_output_tokens"}
         self._announce(status)
