@@ -9,6 +9,7 @@ from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers
 
 from adjudge.checkpoint.text import words
 from tests.decisions.helpers import metaspace_laya
+from tests.support.encoders import write_wordpiece
 from tests.support.properties import examples
 from tests.support.recorded import requests
 
@@ -31,10 +32,14 @@ def library(tokenizer):
     return lambda text: tuple(tokenizer.encode(text, add_special_tokens=False).ids)
 
 
-@pytest.fixture(scope="module", params=["byte-level", "byte-level, literal", "metaspace"])
+@pytest.fixture(scope="module", params=["byte-level", "byte-level, literal", "metaspace", "wordpiece"])
 def encoders(request, tiny, tmp_path_factory):
     folder = metaspace_laya(tmp_path_factory.mktemp("metaspace")) if request.param == "metaspace" else tiny
-    tokenizer = Tokenizer.from_file(str(path := folder / "tokenizer/tokenizer.json"))
+    path = folder / "tokenizer/tokenizer.json"
+    if request.param == "wordpiece":
+        path = tmp_path_factory.mktemp("wordpiece") / "tokenizer.json"
+        write_wordpiece(path.parent)
+    tokenizer = Tokenizer.from_file(str(path))
     tokenizer.encode_special_tokens = "literal" in request.param
     whole = library(tokenizer)
     by_words = words.by_words(whole, path)

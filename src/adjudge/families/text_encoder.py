@@ -10,6 +10,7 @@ from adjudge.checkpoint.config import read_config
 from adjudge.checkpoint.location import TOKENIZER_CONFIG, Location
 from adjudge.checkpoint.text.tokenizer import Ids
 from adjudge.checkpoint.text.tokenizer_files import open_encoder_tokenizer
+from adjudge.checkpoint.text.words import by_words
 from adjudge.checkpoint.weights.safetensors import open_weights
 from adjudge.checkpoint.weights.tensor import Floats
 from adjudge.decisions.questions import Option, Question
@@ -50,6 +51,7 @@ class TextEncoder(EncoderFamily):
         self.tokenizer = open_encoder_tokenizer(
             modules.encoder, architecture.vocab_size, literal_text, modules.lower_case
         )
+        self._encode = by_words(self.tokenizer.encode, self.tokenizer.path)
         self.before, self.after = self.tokenizer.single_frame()
         path = modules.encoder / TOKENIZER_CONFIG
         limits = read_config(path, _TokenizerLimits) if path.exists() else _TokenizerLimits()
@@ -71,7 +73,13 @@ class TextEncoder(EncoderFamily):
         return self.default_prompt + text
 
     def encode_state(self, text: str) -> Ids:
-        return self.tokenizer.encode(text)
+        return self._encode(text)
+
+    def encode_many(self, texts: Sequence[str]) -> list[Ids]:
+        """Tokenize texts from remembered words where that is exact, and else in one call of the library."""
+        if self._encode == self.tokenizer.encode:
+            return self.tokenizer.encode_many(texts)
+        return list(map(self._encode, texts))
 
     def sequence(self, first: Ids, second: Ids | None = None) -> TokenSequence:
         """Frame a text's tokens, or those of a pair, with the special ones."""

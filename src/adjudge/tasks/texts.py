@@ -116,7 +116,7 @@ class TextTask(Task[TextRequestT, PreparedTexts, TextResult], Generic[TextReques
             start = limit and len(text) > limit and overlong_start(self.family.tokenizer.encode, text, limit)
             if start:
                 raise self._too_long(f"the first {start[0]:,} characters of {naming(index)} have", start[1])
-        return self.family.tokenizer.encode_many([prompt + text for text in texts] if prompt else texts)
+        return self.family.encode_many([prompt + text for text in texts] if prompt else texts)
 
     def _may_cut(self, request: TextRequestT) -> bool:
         return self.settings.allow_truncation if request.allow_truncation is None else request.allow_truncation

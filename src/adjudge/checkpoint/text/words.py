@@ -1,7 +1,7 @@
 """Tokenizing a state from remembered words, where that is exact. It is the largest cost of a request on a GPU server.
 
-Laya's tokenizers start a new piece at every space and never merge across pieces. So a text that is cut before a lone
-space has the tokens of its parts, and most parts have been seen before.
+Laya's and BERT's tokenizers start a new piece at every space and never merge across pieces. So a text that is cut
+before a lone space has the tokens of its parts, and most parts have been seen before.
 """
 
 import re
@@ -84,6 +84,8 @@ def _cuts_at_spaces(tokenizer_file: Path) -> bool:
     ):
         return False
     match pipeline.normalizer, pipeline.pre_tokenizer:
+        case {"type": "BertNormalizer"}, {"type": "BertPreTokenizer"}:  # which would turn a token's tab into a space
+            return all(token.content.isprintable() for token in pipeline.added_tokens)
         case None | {"type": "NFC"}, {"type": "ByteLevel", "use_regex": True}:
             return True
         case (

@@ -83,7 +83,7 @@ class SimilarityDecider(Decider):
         """An option is never cut, and a request's own `max_len` is only for its state."""
         family, max_len = self.family, self.budget.max_len or self.context
         texts = [family.option_prompt + option_text(option) for option in question.options]
-        sequences = [family.sequence(ids) for ids in family.tokenizer.encode_many(texts)]
+        sequences = [family.sequence(ids) for ids in family.encode_many(texts)]
         lengths = [sequence.length for sequence in sequences]
         if max(lengths) > max_len:
             problem = f"one option has {max(lengths):,} tokens, and max_len is {max_len:,}"
