@@ -18,7 +18,9 @@ def released(*kinds):
 
 
 def test_python_names_and_parameters_remain():
-    assert released("name", "base", "field", "attribute", "parameter") <= set(surface.python_names())
+    """A parameter that was required may gain a default."""
+    present = {form for line in surface.python_names() for form in (line, line.partition("=")[0])}
+    assert released("name", "base", "field", "attribute", "parameter") <= present
 
 
 def test_flags_remain():

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from contextlib import closing
 
 import pytest
 
@@ -10,6 +11,7 @@ from adjudge.decisions.request import parse_questions, parse_request
 from adjudge.server.registry import Registry
 from adjudge.settings import Settings
 from tests.server.process import Server
+from tests.support.encoders import random_encoder
 
 QUESTIONS = {
     "team": {"type": "choice", "instructions": "Who replies?", "criteria": ["billing", "sales"]},
@@ -44,6 +46,15 @@ def test_questions_that_the_model_refuses_stop_the_start(small):
     questions = parse_questions({"long": {"type": "noul", "instructions": "word " * 2000}})
     with pytest.raises(SettingError, match="--questions: question 'long'"):
         Registry([(str(small), None)], (), Settings(device="cpu", questions=questions))
+
+
+def test_beside_other_models_a_classifier_keeps_its_question(tmp_path):
+    classifier = random_encoder(tmp_path / "mood", labels=["sad", "glad"])
+    nli = random_encoder(tmp_path / "nli", labels=["entailment", "contradiction"])
+    settings = Settings(device="cpu", questions=parse_questions(QUESTIONS))
+    with closing(Registry([(str(classifier), None), (str(nli), None)], (), settings)) as registry:
+        assert [question.id for question in registry.decider("mood").questions] == ["label"]
+        assert registry.decider(None).name == "nli" and registry.decider(None).questions == settings.questions
 
 
 def test_settings_carry_their_questions_to_a_replica():

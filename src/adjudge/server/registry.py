@@ -8,6 +8,7 @@ from adjudge.checkpoint.sources.source import canonical_variant
 from adjudge.decisions.calibration import Calibration
 from adjudge.decisions.request import Request
 from adjudge.errors import RequestError, SettingError, quote
+from adjudge.families.nli import Nli
 from adjudge.families.text_encoder import TextEncoder
 from adjudge.loading.loader import LoadedModel, load_models
 from adjudge.server.failures import Refusal
@@ -140,6 +141,7 @@ class Registry:
 
 def _rank_as_decider(model: LoadedModel) -> int:
     """Any model may decide, but one that was made for it goes first, and last one that only matches options."""
-    if isinstance(model.decider.family, TextEncoder):
+    family = model.decider.family
+    if isinstance(family, TextEncoder) and not isinstance(family, Nli):
         return 1 if model.decider.questions else 3
     return 2 if model.generator else 0

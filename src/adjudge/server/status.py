@@ -16,6 +16,8 @@ from adjudge.server.registry import Registry
 from adjudge.tasks.decide.routing import LanguageRouter
 from adjudge.version import __version__
 
+_KINDS = {"embedder": "An embedder", "reranker": "A reranker", "classifier": "A classifier"}
+
 _log = logging.getLogger(__name__)
 
 
@@ -120,4 +122,5 @@ def _description(loaded: LoadedModel) -> str:
     if isinstance(model, LanguageRouter):
         return f"{model.english.name} for English states, and {model.multilingual.name} for all others"
     family, executor = model.family, model.executor
-    return f"A {family.name} decision model of {family.parameters:,} parameters, {executor.backend} {model.precision}"
+    kind = _KINDS.get(family.name, f"A {family.name} decision model")
+    return f"{kind} of {family.parameters:,} parameters, {executor.backend} {model.precision}"
