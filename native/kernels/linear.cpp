@@ -22,7 +22,9 @@ void linear(const Op& op, const Context& context) {
   const Arena& arena = context.arena;
   const Op *next = &op + op.siblings, *const end = context.plan.ops + context.plan.op_count;
   const bool in_bf16 = op.arithmetic >= Arithmetic::bf16;
-  if (is_plain(op.weight.format) && !op.weight.scales && !in_bf16 && context.x.rows > kFewRows) {
+  // A lone panel reads float32 weights in place, which repays a vector that is mostly empty.
+  const int few_rows = op.weight.format == Format::f32 ? max(1, kLanes / 4) : kFewRows;
+  if (is_plain(op.weight.format) && !op.weight.scales && !in_bf16 && context.x.rows > few_rows) {
     for (const Op* each = &op; each < next; ++each) {
       Context own = context;
       own.out = arena[each->out];

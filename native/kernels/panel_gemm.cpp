@@ -114,6 +114,46 @@ template <int kVectors, class Element>
   staging.countdown = countdown;
 }
 
+// More rows at a stride of 4 KiB would evict each other from the L1 cache.
+constexpr int in_place_rows(int vectors) { return min(8, tile_rows(vectors)); }
+
+// sums [in_place_rows][lanes] = float32 rows, read where they are stored, times a panel. Slices of the depth are summed
+// apart, as everywhere. As many rows are fetched from `upcoming`.
+template <int kVectors>
+[[gnu::noinline]] void multiply_in_place(const float* panel, const char* const* stored, int depth, int slice_depth,
+                                         float* sums, const char* upcoming) {
+  constexpr int kPanelRows = kVectors * kLanes, kRows = in_place_rows(kVectors), kStreams = kRows / 2;
+  const ptrdiff_t stream_bytes = ptrdiff_t(depth) * sizeof(float) * kRows / kStreams;
+  for (int start = 0; start < depth; start += slice_depth) {
+    Tile<kRows, kVectors> tile;
+    const char* rows[kRows];
+    UNROLL for (int i = 0; i < kRows; ++i) rows[i] = stored[i] + start * sizeof(float);
+    const auto step = [&](int k) __attribute__((always_inline)) {
+      UNROLL for (int i = 0; i < kRows; ++i) {
+        float weight;
+        std::memcpy(&weight, rows[i] + k * sizeof(float), sizeof weight);
+        UNROLL for (int v = 0; v < kVectors; ++v) {
+          tile.sums[i][v] = fma(splat(weight), load(panel + k * kPanelRows + v * kLanes), tile.sums[i][v]);
+        }
+      }
+    };
+    int left = min(slice_depth, depth - start);
+    for (; left >= 8; left -= 8, panel += 8 * kPanelRows, upcoming += kCacheLine) {
+      UNROLL for (int k = 0; k < 8; ++k) {
+        if (k % 2 == 0 && k / 2 < kStreams) prefetch(upcoming + k / 2 * stream_bytes);
+        step(k);
+        asm volatile("" ::: "memory");  // or GCC gathers the fetches into a burst, which stalls what follows
+      }
+      UNROLL for (const char*& row : rows) {
+        row += 8 * sizeof(float);
+        asm volatile("" : "+r"(row));  // or GCC indexes the rows, which costs each multiply-add a second slot
+      }
+    }
+    for (int k = 0; k < left; ++k) step(k);
+    tile.merge_into(sums, [&](float* earlier, Vec sum, int) { return start ? load(earlier) + sum : sum; });
+  }
+}
+
 struct Slice {
   int task;
   int column, columns;  // of the output
@@ -159,7 +199,12 @@ class PanelGemm {
         pack_vector(x.row(row), x.stride, x.rows - row, depth_, target, lanes);
       });
     }
-    context_.pool.for_each(tasks_, [&](int task, int thread) { run_task(task, workspaces_[thread]); });
+    context_.pool.for_each(tasks_, [&](int task, int thread) {
+      if constexpr (Element::kBytes == sizeof(float)) {
+        if (panels_.count == 1) return run_in_place(task, workspaces_[thread].sums[0]);
+      }
+      run_task(task, workspaces_[thread]);
+    });
   }
 
  private:
@@ -231,6 +276,24 @@ class PanelGemm {
       workspace.current ^= 1;
     }
     workspace.ready_task = slice.task;
+  }
+
+  // A lone panel meets each weight once, so staging float32 weights would only copy them.
+  void run_in_place(int task, float* sums) const {
+    const Slice slice = first_slice(task), next = first_slice(task + 1);
+    const Panel panel = panels_[0];
+    const char* rows[kBlockRows];
+    locate(slice, rows);
+    context_.count_work(task, slice.rows, context_.x.rows);
+    with_count<kPanelVectors>(panel.vectors, [&](auto vectors) {
+      constexpr int kRows = in_place_rows(vectors);
+      for (int row = 0; row < slice.rows; row += kRows) {
+        const char* const upcoming = row + kRows < slice.rows ? rows[row + kRows] : row_of(op_.weight, next.column);
+        multiply_in_place<vectors>(panel.packed, rows + row, depth_, slice_depth_, sums + row * panel.lanes(),
+                                   upcoming);
+      }
+    });
+    if (slice.rows) finish(slice, panel, sums);
   }
 
   void compute(const Slice& slice, const Slice& next, PanelWorkspace& workspace, Staging<Element>& staging) const {
