@@ -8,6 +8,7 @@ from collections.abc import (
     AsyncGenerator,
     AsyncIterable,
     AsyncIterator,
+    Callable,
     Generator,
     Iterable,
     Iterator,
@@ -16,9 +17,10 @@ from collections.abc import (
 )
 from contextlib import aclosing, closing
 from copy import copy
-from typing import Any, Literal, Self, Unpack, overload
+from typing import Any, Literal, Self, TypeVar, Unpack, overload
 
 from adjudge.checkpoint.weights.tensor import Floats
+from adjudge.decisions.request import parse_request
 from adjudge.decisions.results import Result, TypedResult, Value
 from adjudge.decisions.values import as_boolean, plain
 from adjudge.engine.job import Job
@@ -27,7 +29,7 @@ from adjudge.generation.conversation import parse_conversation
 from adjudge.generation.results import Completion
 from adjudge.generation.sampling import Options, Sampling
 from adjudge.loading.loader import LoadedModel, load_model
-from adjudge.settings import DEFAULT_SPECULATE, Settings
+from adjudge.settings import DEFAULT_SHORTLIST_SIZE, DEFAULT_SPECULATE, Settings
 from adjudge.tasks.classify import ClassifyRequest
 from adjudge.tasks.decide.bodies import Answered, aanswer_all, afinish, answer_all, aprepare, finish, prepare
 from adjudge.tasks.decide.decider import Decider
@@ -38,6 +40,7 @@ from adjudge.tasks.rerank import RerankRequest
 from adjudge.tasks.text_lists import arun_texts, as_texts, run_texts
 
 Body = Mapping[str, Any]
+Frame = TypeVar("Frame")
 TextOrPair = str | tuple[str, str]
 Thresholds = float | Mapping[str, float] | None
 AnyIterable = Iterable[Any] | AsyncIterable[Any]
@@ -62,6 +65,10 @@ def load(
     prefix_cache: bool = True,
     speculate: int = DEFAULT_SPECULATE,
     draft: str | os.PathLike[str] | None = None,
+    fallback: str | os.PathLike[str] | None = None,
+    shortlist: str | os.PathLike[str] | None = None,
+    shortlist_size: int = DEFAULT_SHORTLIST_SIZE,
+    tournament: bool = False,
 ) -> "Model":
     """Load a model, downloading it first if no cache holds it.
 
@@ -84,6 +91,10 @@ def load(
         prefix_cache: Reuse what earlier prompts share with later ones.
         speculate: The most tokens that a step of generation drafts and checks. 0 turns speculative decoding off.
         draft: A smaller language model with the same vocabulary. It drafts where the text so far gives no guess.
+        fallback: A second model, for the answers that need review and the questions that the first was not trained for.
+        shortlist: An embedder. Of a choice's many options, the model reads only those most like the state.
+        shortlist_size: How many options that is.
+        tournament: Decide a choice of many options in groups, and then among the groups' winners.
     """
     settings = Settings(
         device=device,
@@ -101,6 +112,10 @@ def load(
         prefix_cache=prefix_cache,
         speculate=speculate,
         draft=draft,
+        fallback=fallback,
+        shortlist=shortlist,
+        shortlist_size=shortlist_size,
+        tournament=tournament,
     )
     source, variant = plain(source), plain(variant)
     if not isinstance(source, str | os.PathLike | None):
@@ -263,6 +278,27 @@ class DecisionModel:
         async with aclosing(aanswer_all(self._decider, requests, questions)) as results:
             async for answered in results:
                 yield _delivered(answered, return_errors)
+
+    def decide_frame(
+        self,
+        frame: Frame,
+        questions: Body | type | None = None,
+        *,
+        text: str | Sequence[str] = (),
+        progress: bool | Callable[[int, int], object] = True,
+    ) -> Frame:
+        """Return a copy of a pandas, polars or pyarrow table, with the columns that `adjudge batch` adds.
+
+        `text` names the column that the model reads, or several. A row that fails has its reason in `error`.
+        `progress` is shown on stderr, or given to a function as the rows that are done and all rows.
+        """
+        from adjudge.tables.frames import decide_frame
+
+        decider = self._decider
+        asked = parse_request({"state": "", "questions": questions}, decider.questions)
+        _warn(asked.warnings)
+        decided: Frame = decide_frame(decider, frame, asked.questions, text, progress)
+        return decided
 
     def close(self) -> None:
         """Stop the model's threads and free its memory. Requests that are still queued fail."""

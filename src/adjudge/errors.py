@@ -13,6 +13,7 @@ class TokenBudgetError(RequestError):
     """A request does not fit the model's token budgets."""
 
     _state_room: int | None = None  # the tokens left for the state, if the state alone is too long
+    _too_many_options = False  # fewer options would fit
 
 
 class RequestTooLargeError(RequestError):

@@ -11,6 +11,7 @@ from adjudge.errors import SettingError, quote
 
 DEFAULT_CONTEXT = 4096
 DEFAULT_SPECULATE = 11  # with the token before them, the most that the CPU's tiles for few tokens take
+DEFAULT_SHORTLIST_SIZE = 16
 LONG_MODES = ("refuse", "windows")
 
 _MAX_THREADS = 1024
@@ -39,6 +40,10 @@ class Settings:
     scheduling: Scheduling = field(default_factory=Scheduling)
     speculate: int = DEFAULT_SPECULATE  # the most tokens that a reply drafts in a step
     draft: str | os.PathLike[str] | None = None  # the source of a draft model
+    fallback: str | os.PathLike[str] | None = None  # the source of a model, like the next
+    shortlist: str | os.PathLike[str] | None = None
+    shortlist_size: int = DEFAULT_SHORTLIST_SIZE
+    tournament: bool = False
 
     def __post_init__(self) -> None:
         for each in fields(self):
@@ -50,8 +55,11 @@ class Settings:
             raise SettingError(f"long must be {' or '.join(LONG_MODES)}, not {quote(self.long)}")
         if not isinstance(self.calibration, str | os.PathLike | None):
             raise SettingError(f"calibration must be the path of a file, not {quote(self.calibration)}")
-        if not isinstance(self.draft, str | os.PathLike | None):
-            raise SettingError(f"draft must be a path or a repository id, not {quote(self.draft)}")
+        for name in "draft", "fallback", "shortlist":
+            if not isinstance(getattr(self, name), str | os.PathLike | None):
+                raise SettingError(f"{name} must be a path or a repository id, not {quote(getattr(self, name))}")
+        if self.shortlist is None and self.shortlist_size != DEFAULT_SHORTLIST_SIZE:
+            raise SettingError("--shortlist-size needs --shortlist EMBEDDER")
         for name, least, most in [
             ("threads", 1, _MAX_THREADS),
             ("replicas", 1, _MAX_THREADS),
@@ -62,9 +70,10 @@ class Settings:
             ("cache_tokens", 2, 2**28),
             ("decimals", 0, _MAX_DECIMALS),
             ("speculate", 0, _MAX_SPECULATE),
+            ("shortlist_size", 2, 2**16),
         ]:
             value = getattr(self, name)
-            if value is None and name not in ("replicas", "decimals", "speculate"):
+            if value is None and name not in ("replicas", "decimals", "speculate", "shortlist_size"):
                 continue
             if type(value) is not int or not least <= value <= most:
                 raise SettingError(f"{name} must be an integer from {least} to {most:,}, not {quote(value)}")

@@ -27,8 +27,8 @@ def run(smallest, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("COLUMNS", "200")
     write("questions.json", QUESTIONS)
 
-    def run(command, table, *flags, model=smallest, status=0):
-        usual = ["--questions", "questions.json", "--device", "cpu", "--threads", "1"]
+    def run(command, table, *flags, model=smallest, status=0, questions="questions.json"):
+        usual = ["--device", "cpu", "--threads", "1", *(["--questions", questions] if questions else [])]
         if command == "batch" and "--output" not in flags:
             usual += ["--output", "out.csv"]
         monkeypatch.setattr(sys, "argv", ["adjudge", *map(str, [command, model, table, *usual, *flags])])

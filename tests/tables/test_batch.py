@@ -221,7 +221,7 @@ def test_a_fault_of_the_questions_fails_before_any_row(run):
 
 
 def test_progress_estimates_from_this_runs_rows(monkeypatch, capsys):
-    monkeypatch.setattr(tables, "time", type("Clock", (), {"monotonic": iter([0, 5, 20]).__next__}))
+    monkeypatch.setattr("adjudge.tables.progress.time", type("Clock", (), {"monotonic": iter([0, 5, 20]).__next__}))
     with tables.progress() as show:
         for done in 1000, 1010, 1100:
             show(done, 4100)

@@ -4,7 +4,7 @@ from contextlib import closing
 from typing import Annotated
 
 from adjudge.cli.options import Json, ModelFlags, option, with_model_flags
-from adjudge.cli.output import print_json, print_table
+from adjudge.cli.output import print_json, print_lines, print_table
 from adjudge.decisions.request import parse_request
 from adjudge.decisions.results import Answer, Result
 from adjudge.errors import SettingError
@@ -54,6 +54,10 @@ def _show(result: Result) -> None:
         print(f"the options have {answer.label_mass:.1%} of the probability of the model's reply")
     if answer.review is not None:
         print("a person should review this answer" if answer.review else "this answer needs no review")
+    if answer.model not in (None, result.model):
+        print_lines(f"the fallback, {answer.model}, gave this answer")
+    for labels in (result.usage.left_out or {}).values():
+        print(f"options left out of the last round: {len(labels):,}")
     for count in (result.usage.windows or {}).values():
         print(f"the state was read in {count} overlapping windows")
     for cut in (result.usage.cuts or {}).values():

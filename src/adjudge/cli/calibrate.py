@@ -18,12 +18,13 @@ from adjudge.tasks.decide.routing import AUTO
 _LEAST_ERROR = 1e-6
 
 
-@partial(with_model_flags, without=["decimals", "calibration"])
+@partial(with_model_flags, without=["decimals", "calibration", "fallback"])
 def calibrate(
     flags: ModelFlags,
     source: tables.Sources,
-    questions: tables.Questions,
     output: Annotated[Path, option("FILE", "The calibration, as JSON.")],
+    questions: tables.Questions = None,
+    label_column: tables.LabelColumns = None,
     max_error: Annotated[float, option("SHARE", "The error allowed among answers that need no review.")] = 0.05,
     text_column: tables.TextColumns = None,
     encoding: tables.Encoding = None,
@@ -37,18 +38,18 @@ def calibrate(
     if flags.precision == "adaptive":  # without a threshold to be near, it would give int8's probabilities
         print("adjudge: fitting in fp32, in which adaptive answers whatever is near a threshold", file=sys.stderr)
         flags = replace(flags, precision="fp32")
-    inputs = tables.open_inputs(source, questions, text_column, encoding, sheet)
+    with tables.labelled_table(flags, source, questions, label_column, text_column, encoding, sheet) as (inputs, load):
+        from adjudge.tables import calibrating
+        from adjudge.tables.labels import read_labels
+        from adjudge.tables.observing import observe
+        from adjudge.tables.output import CALIBRATION, replacing
 
-    from adjudge.tables import calibrating
-    from adjudge.tables.labels import read_labels
-    from adjudge.tables.observing import observe
-    from adjudge.tables.output import CALIBRATION, replacing
-
-    inputs.protect(output, kind=CALIBRATION)
-    rows = read_labels(inputs)
-    calibrating.require_rows(rows, max_error)
-    with tables.unrounded_model(flags, source) as model, tables.progress() as progress:
-        found = observe(inputs, rows, model, progress)
+        inputs.protect(output, kind=CALIBRATION)
+        rows = read_labels(inputs)
+        calibrating.require_rows(rows, max_error)
+        model = load()
+        with tables.progress() as progress:
+            found = observe(inputs, rows, model, progress)
     calibration = calibrating.calibrate(model, found, max_error)
     with replacing(output) as file:
         file.write(msgspec.json.format(msgspec.json.encode(calibration)) + b"\n")

@@ -11,17 +11,19 @@ from adjudge.cli.output import print_json, print_lines, print_table, visible
 from adjudge.decisions.calibration import read_calibration
 
 if TYPE_CHECKING:
-    from adjudge.tables.evaluation import QuestionReport
+    from adjudge.tables.evaluation import LabelReport, QuestionReport
 
 _MISTAKES = 3
-_WIDEST_MATRIX = 8  # options; a wider one is only in the report
+_WIDEST_MATRIX = 8  # options; with more, the weakest labels and the commonest confusions take its place
+_WEAKEST, _CONFUSIONS = 8, 5
 
 
 @partial(with_model_flags, without=["decimals"])
 def evaluate(
     flags: ModelFlags,
     source: tables.Sources,
-    questions: tables.Questions,
+    questions: tables.Questions = None,
+    label_column: tables.LabelColumns = None,
     report: Annotated[
         Path | None, option("FILE", "The HTML report. [default: TABLE-report.html, here]", "--report", "--output")
     ] = None,
@@ -30,21 +32,20 @@ def evaluate(
     sheet: tables.Sheet = None,
     json: Json = False,
 ) -> None:
-    """Measure a model on labelled rows. A column of labels is named after its question."""
-    inputs = tables.open_inputs(source, questions, text_column, encoding, sheet)
+    """Measure a model on labelled rows. A plain text,label table needs no questions."""
+    with tables.labelled_table(flags, source, questions, label_column, text_column, encoding, sheet) as (inputs, load):
+        from adjudge.tables import evaluation
+        from adjudge.tables.labels import read_labels
+        from adjudge.tables.observing import observe
+        from adjudge.tables.output import REPORT, replacing
+        from adjudge.tables.report import render
 
-    from adjudge.tables import evaluation
-    from adjudge.tables.labels import read_labels
-    from adjudge.tables.observing import observe
-    from adjudge.tables.output import REPORT, replacing
-    from adjudge.tables.report import render
-
-    report = report or Path(f"{inputs.table.path.stem}-report.html")
-    inputs.protect(report, flags.calibration, kind=REPORT)
-    rows = read_labels(inputs)
-    with tables.unrounded_model(flags, source) as model, tables.progress() as progress:
+        report = report or Path(f"{inputs.table.path.stem}-report.html")
+        inputs.protect(report, flags.calibration, kind=REPORT)
+        rows, model = read_labels(inputs), load()
         calibration = read_calibration(flags.calibration) if flags.calibration else None
-        seen = observe(inputs, rows, model, progress, True)
+        with tables.progress() as progress:
+            seen = observe(inputs, rows, model, progress, True)
         found = evaluation.evaluate(model.name, inputs.table.path.name, seen, calibration)
     # Neither output depends on the other: a full disk leaves the summary, and a closed pipe leaves the report.
     try:
@@ -72,14 +73,21 @@ def _show(question: "QuestionReport", calibrated: bool) -> None:
         lines.append(
             f"{wrong.total:,} need no review, with an error of {wrong.value:.1%} ({wrong.low:.1%} to {wrong.high:.1%})"
         )
-    elif calibrated:
+    elif calibrated and not question.passed_on:
         lines.append("every answer needs review")
+    if question.passed_on:
+        passed = question.passed_on
+        lines.append(f"{passed.total:,} went to the fallback, which got {passed.value:.1%} of them right")
     print_lines(*lines, *(f"warning: {warning}" for warning in question.warnings), "")
     count = len(question.options)
     if count <= _WIDEST_MATRIX:
-        matrix = [(name, *counts) for name, counts in zip(question.options, question.confusion, strict=True)]
-        print_table(matrix, ["Label \\ answer", *map(visible, question.options)], range(1, count + 1))
+        pairs = zip(question.labels, question.confusion, strict=True)
+        matrix = [(each.label, *counts, *_shares(each)) for each, counts in pairs]
+        header = ["Label \\ answer", *map(visible, question.options), "Precision", "Recall"]
+        print_table(matrix, header, range(1, count + 3))
         print_lines("")
+    else:
+        _show_weaknesses(question)
     if question.mistakes:
         rows = [
             (
@@ -92,3 +100,17 @@ def _show(question: "QuestionReport", calibrated: bool) -> None:
         ]
         print_table(rows, ["Surest mistakes", "Label", "Answer", "Text"])
         print_lines("")
+
+
+def _show_weaknesses(question: "QuestionReport") -> None:
+    weakest = [(each.label, f"{each.rows:,}", *_shares(each)) for each in question.weakest_first()[:_WEAKEST]]
+    print_table(weakest, [f"Weakest of {len(question.labels):,} labels", "Rows", "Precision", "Recall"], [1, 2, 3])
+    print_lines("")
+    if question.confusions:
+        confusions = [(each.label, each.answer, f"{each.count:,}") for each in question.confusions[:_CONFUSIONS]]
+        print_table(confusions, ["Commonest confusions", "Answered as", "Rows"], [2])
+        print_lines("")
+
+
+def _shares(label: "LabelReport") -> list[str]:
+    return ["-" if share is None else f"{share:.1%}" for share in (label.precision, label.recall)]

@@ -13,7 +13,7 @@ from adjudge.backends import PRECISIONS
 from adjudge.checkpoint.sources.source import DEFAULT_MODEL, VARIANTS
 from adjudge.errors import SettingError
 from adjudge.loading.loader import LoadedModel, load_model
-from adjudge.settings import DEFAULT_CONTEXT, DEFAULT_SPECULATE, Settings
+from adjudge.settings import DEFAULT_CONTEXT, DEFAULT_SHORTLIST_SIZE, DEFAULT_SPECULATE, Settings
 from adjudge.tasks.decide.decider import Decider
 from adjudge.tasks.decide.routing import AUTO
 
@@ -36,6 +36,10 @@ DECISION_FLAGS = (
     "literal_text",
     "long",
     "calibration",
+    "fallback",
+    "shortlist",
+    "shortlist_size",
+    "tournament",
 )
 _GENERATION_FLAGS = ("speculate", "draft")
 
@@ -77,6 +81,10 @@ class ModelFlags:
     literal_text: Annotated[bool, switch("--literal-text", "Read text such as [SEP] as plain text.")] = False
     long: Annotated[str, option("MODE", "For a state that is too long: refuse, or read it in windows.")] = "refuse"
     calibration: Annotated[Path | None, option("FILE", "From `adjudge calibrate`. Adds `review` to answers.")] = None
+    fallback: Annotated[str | None, option("MODEL", "It answers what needs review, and unknown questions.")] = None
+    shortlist: Annotated[str | None, option("EMBEDDER", "It picks the few options that the model then reads.")] = None
+    shortlist_size: Annotated[int, option("N", "How many it picks.")] = DEFAULT_SHORTLIST_SIZE
+    tournament: Annotated[bool, switch("--tournament", "Decide many options in groups, then the winners.")] = False
     context: Annotated[
         int | None,
         option("N", f"A language model's tokens. [default: its own, at most {DEFAULT_CONTEXT}]", "-c", "--context"),

@@ -16,13 +16,15 @@ import ray.data
 from ray.exceptions import RayError
 
 from adjudge.cluster.session import Session, remote_failure, silence
+from adjudge.decisions.questions import Question
 from adjudge.errors import FileError
-from adjudge.loading.loader import load_model
-from adjudge.tables.answering import Answers, LocalAnswerer
+from adjudge.loading.loader import ModelSource, load_model
+from adjudge.tables.answering import Answers, LocalAnswerer, Profile, profile
 from adjudge.tables.cells import ABSENT, cell_text
 from adjudge.tables.columns import Cells, Columns
 from adjudge.tables.stream import UNROUNDED
 from adjudge.tables.table import Record
+from adjudge.tasks.decide.decider import Decider
 
 _CHUNK_BATCHES = 8  # of the model's, so that a chunk outlasts Ray's work on it. A kill loses the work on a chunk
 _CHARACTERS_PER_TOKEN = 4
@@ -33,16 +35,15 @@ _STORE_BYTES = 2**24  # for each replica: how far Ray lets the reader, and finis
 @dataclass(frozen=True)
 class _Job:
     session: Session
-    model: tuple[str | None, str | None]  # a source and a variant
+    model: ModelSource
     columns: Columns
 
 
 class _Replica:
-    def __init__(self, job: _Job, digest: str | None = None) -> None:
-        with job.session.loading() as settings:
-            model = load_model(*job.model, replace(settings, decimals=UNROUNDED), job.session.calibration).decider
-            self.answerer, self.batch_tokens = LocalAnswerer(job.columns, model), model.batch_tokens
-            if digest not in (None, model.digest):
+    def __init__(self, job: _Job, digest: str) -> None:
+        with _loaded(job.session, job.model) as model:
+            self.answerer = LocalAnswerer(job.columns, model)
+            if digest != model.digest:
                 raise FileError(f"the files of {model.name} differ from another node's; give every node the same ones")
 
     def __call__(self, block: pa.Table) -> pa.Table:
@@ -51,15 +52,22 @@ class _Replica:
         return _pack([cells for cells, _ in answers])
 
 
-class ClusterAnswerer:
-    def __init__(self, session: Session, source: str | None, variant: str | None, columns: Columns) -> None:
+class RemoteModel:
+    def __init__(self, session: Session, source: ModelSource, questions: tuple[Question, ...]) -> None:
         """One node loads the model first, for what the command must know of it."""
         silence("ray.data")
-        self.columns, self._job = columns, _Job(session, (source, variant), columns)
+        self.session, self.source = session, source
         # Its process ends with the call, which frees the model.
         describe = ray.remote(max_calls=1, **session.placement.options)(_describe)
         with _reported():
-            self.digest, self.uncalibrated, self._batch_tokens = ray.get(describe.remote(self._job))
+            found: tuple[str, Profile] = ray.get(describe.remote(session, source, questions))
+        self.digest, self.profile = found
+
+
+class ClusterAnswerer:
+    def __init__(self, columns: Columns, model: RemoteModel) -> None:
+        self.columns, self._job = columns, _Job(model.session, model.source, columns)
+        self.digest, self._batch_tokens = model.digest, model.profile.batch_tokens
 
     def answers(self, records: Iterator[Record], places: range, progress: Callable[[int], None]) -> Answers:
         yield from zip(self._cells(places, progress), records, strict=False)
@@ -103,9 +111,16 @@ class ClusterAnswerer:
         )
 
 
-def _describe(job: _Job) -> tuple[str, list[str], int]:
-    replica = _Replica(job)
-    return replica.answerer.digest, replica.answerer.uncalibrated, replica.batch_tokens
+@contextmanager
+def _loaded(session: Session, source: ModelSource) -> Iterator[Decider]:
+    """Yield a model that lasts as long as the process. A failure inside names the node."""
+    with session.loading() as settings:
+        yield load_model(*source, replace(settings, decimals=UNROUNDED), session.calibration).decider
+
+
+def _describe(session: Session, source: ModelSource, questions: tuple[Question, ...]) -> tuple[str, Profile]:
+    with _loaded(session, source) as model:
+        return model.digest, profile(model, questions)
 
 
 def _chunks(_: object, job: _Job, places: range, tokens: int) -> Iterator[pa.Table]:

@@ -40,7 +40,7 @@ class FittedRule(Rule, frozen=True):
     question: dict[str, Any] | None = None  # its System One form, for a server to list; version 1 lacks it
 
 
-class Budgets(msgspec.Struct, frozen=True):
+class Budgets(msgspec.Struct, frozen=True, omit_defaults=True):
     """The settings that decide what a model reads of a request, under the names of their flags."""
 
     max_len: int | None
@@ -48,6 +48,9 @@ class Budgets(msgspec.Struct, frozen=True):
     allow_truncation: bool
     long: str
     literal_text: bool
+    shortlist: str | None = None  # the last part of the embedder's source
+    shortlist_size: int | None = None
+    tournament: bool = False
 
 
 class Calibration(msgspec.Struct, frozen=True, kw_only=True):

@@ -41,6 +41,7 @@ class Question(msgspec.Struct, frozen=True):
     instructions: str
     options: tuple[Option, ...]  # in the caller's order; a noul has false, then true
     order: tuple[int, ...] | None = None  # slot s of the prompt shows option order[s]
+    whole: "Question | None" = None  # the choice that this one was narrowed from
 
     @property
     def bucket(self) -> str:
@@ -94,6 +95,13 @@ def definition_of(question: Question) -> dict[str, Any]:
     if question.order:
         definition["option_order"] = list(question.order)
     return definition
+
+
+def option_names(question: Question) -> list[str]:
+    """Return a question's options as tables and metrics spell them."""
+    if question.type == "noul":
+        return ["no", "yes"]
+    return [str(option.description) if question.type == "score" else option.key for option in question.options]
 
 
 def question_warnings(question_id: str, definition: Mapping[Any, Any]) -> list[str]:

@@ -38,7 +38,9 @@ class Answer(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     abstention: Literal["passed", "abstained"] | None = None
     abstention_threshold: float | None = None
     review: bool | None = None
-    """With a calibration: whether a person should check this answer."""
+    """From a trained or calibrated model: whether a person should check this answer."""
+    model: str | None = None
+    """With a fallback: the model that gave this answer."""
 
 
 class Cut(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -74,6 +76,8 @@ class Usage(msgspec.Struct, frozen=True, omit_defaults=True):
     """For each question that read the state in overlapping windows, how many."""
     rerun_questions: list[str] | None = None
     """In `adaptive` precision, those that were too close to call in int8, and were answered in float32."""
+    left_out: dict[str, list[str]] | None = None
+    """For each choice that a shortlist or a tournament narrowed, the options that its last round lacked."""
 
 
 class Result(msgspec.Struct, frozen=True):

@@ -15,7 +15,7 @@ from adjudge.decisions.questions import Option, Question
 from adjudge.decisions.request import Budget
 from adjudge.decisions.results import Cut
 from adjudge.errors import CheckpointError, RequestError, quote
-from adjudge.families.family import Family, Prompt, State, over_budget, state_over_budget
+from adjudge.families.family import Family, Prompt, State, over_budget, state_over_budget, too_many_options
 from adjudge.models.blocks import IDS
 from adjudge.models.decoder import check_decoder_config, is_decoder, open_decoder
 from adjudge.plan.batch import TokenSequence, as_ints
@@ -76,7 +76,7 @@ class CausalFamily(Family):
         most = self._most_options
         if len(question.options) > most:
             problem = f"it has {len(question.options):,} options, and this model tells at most {most} apart"
-            raise over_budget(question, problem, "use fewer", truncation_helps=False)
+            raise too_many_options(question, problem, "use fewer", truncation_helps=False)
         endings, opening = [], self._opening
         for ending in self._endings(question):  # checked one by one, since each may repeat long instructions
             count = len(opening) + len(ending.ids)
@@ -84,7 +84,8 @@ class CausalFamily(Family):
                 if limit and count > limit:
                     problem = f"without the state it has {count:,} tokens, and {name} is {limit:,}"
                     fix = f"shorten it, or raise --{name.replace('_', '-')}"
-                    raise over_budget(question, problem, fix, truncation_helps=False)
+                    in_options = 2 * len(question.instructions) < question.characters
+                    raise (too_many_options if in_options else over_budget)(question, problem, fix, False)
             endings.append(ending)
         room = self._state_room(max_len - len(opening) - max(len(ending.ids) for ending in endings), max_len)
         if len(state.ids) > room and not budget.allow_truncation:

@@ -22,6 +22,7 @@ from adjudge.plan.batch import Outputs, TokenSequence
 from adjudge.plan.ops import Plan
 
 NO_CUT = Cut()
+LEFT_OUT = -1e30  # the logit of an option that a model was not shown
 
 
 class State(msgspec.Struct, frozen=True):
@@ -132,6 +133,16 @@ def in_callers_order(question: Question, logits: list[float]) -> list[float]:
 def over_budget(question: Question, problem: str, fix: str, truncation_helps: bool = True) -> TokenBudgetError:
     ending = ", or use --allow-truncation" if truncation_helps else ""
     return TokenBudgetError(f"question {quote(question.id)}: {problem}; {fix}{ending}")
+
+
+def too_many_options(question: Question, problem: str, fix: str, truncation_helps: bool = True) -> TokenBudgetError:
+    """Return the refusal of a question that would fit with fewer options."""
+    narrows = question.type == "choice" and len(question.options) > 2
+    refusal = over_budget(question, problem, fix, truncation_helps)
+    if narrows:
+        refusal = TokenBudgetError(f"{refusal}. With --shortlist EMBEDDER or --tournament, any number of options fits")
+    refusal._too_many_options = narrows
+    return refusal
 
 
 def state_over_budget(question: Question, state: State, room: int, max_len: int) -> TokenBudgetError:

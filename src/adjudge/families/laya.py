@@ -30,6 +30,7 @@ from adjudge.families.family import (
     over_budget,
     softmax,
     state_over_budget,
+    too_many_options,
 )
 from adjudge.models.blocks import IDS
 from adjudge.models.laya import TYPES, laya
@@ -196,16 +197,19 @@ def _refuse_head_cuts(question: Question, instructions: Ids, whole: list[Ids], s
     if spans != whole:
         needed = _total(whole) + max(_INSTRUCTIONS_RESERVE, len(instructions))
         problem = f"its options have {_total(whole):,} tokens, too many for head_max_len {limit:,}"
-        raise over_budget(question, problem, f"shorten them, raise --head-max-len to {needed:,}")
+        raise too_many_options(question, problem, f"shorten them, raise --head-max-len to {needed:,}")
     needed = len(instructions) + _total(spans)
     if needed > limit:
         problem = f"its instructions and options have {needed:,} tokens, and head_max_len is {limit:,}"
-        raise over_budget(question, problem, "shorten them, raise --head-max-len")
+        refuse = too_many_options if _total(spans) > len(instructions) else over_budget
+        raise refuse(question, problem, "shorten them, raise --head-max-len")
 
 
 def _markers_do_not_fit(question: Question, max_len: int) -> Exception:
     problem = f"its {len(question.options):,} options do not fit in max_len {max_len:,}"
-    return over_budget(question, problem, "use fewer, or raise --max-len and --head-max-len", truncation_helps=False)
+    return too_many_options(
+        question, problem, "use fewer, or raise --max-len and --head-max-len", truncation_helps=False
+    )
 
 
 def _parallel_layout(start: int, span_lengths: list[int], length: int) -> dict[str, Ints]:

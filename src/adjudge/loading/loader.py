@@ -21,6 +21,7 @@ from adjudge.families.classifier import Classifier
 from adjudge.families.embedder import Embedder
 from adjudge.families.family import EncoderFamily, Family
 from adjudge.families.text_encoder import TextEncoder
+from adjudge.loading.assistants import Assistants
 from adjudge.loading.drafts import open_draft
 from adjudge.loading.families import catalog, open_family
 from adjudge.loading.precision import CPU_DEVICES, open_plan
@@ -114,14 +115,22 @@ def load_models(
     chosen_names = dict(zip(wanted, names, strict=False))
     # A decoder's steps are so short that it would lose most of its time to another engine's spinning threads.
     has_decoder = any(isinstance(family, CausalFamily) for family in families.values())
-    shared = CoreLock() if has_decoder and len(families) > 1 else None
+    # A stream keeps a model and its assistant busy at once.
+    is_assisted = settings.fallback is not None or settings.shortlist is not None
+    shared = CoreLock() if is_assisted or (has_decoder and len(families) > 1) else None
+    own_names = {family: chosen_names.get((family,), family.location.name) for family in families.values()}
     with ExitStack() as started:
+
+        def start(name: str, family: Family, own: Settings) -> Decider:
+            return _start(name, family, own, None, None, shared, started).decider
+
+        assistants = Assistants(settings, list(own_names), list(own_names.values()), start)
         models: dict[tuple[Family, ...], LoadedModel] = {}
-        for family in families.values():
-            name = chosen_names.get((family,), family.location.name)
+        for family, name in own_names.items():
             # Beside other models, one that stores questions keeps them, since it may answer no others.
             own = replace(settings, questions=()) if family.questions and len(families) > 1 else settings
-            models[family,] = _start(name, family, own, calibration, draft, shared, started)
+            model = _start(name, family, own, calibration, draft, shared, started)
+            models[family,] = replace(model, decider=assistants.serve(model.decider))
         for key in wanted:
             if key not in models:
                 multilingual, english = (models[family,] for family in key)

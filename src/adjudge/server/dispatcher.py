@@ -9,8 +9,8 @@ from typing import Any
 
 import msgspec
 
-from adjudge.engine.engine import Engine
 from adjudge.engine.job import Job
+from adjudge.engine.relay import Allowance, JobRunner, StagedJob
 from adjudge.errors import ClosedError, OverloadedError, RequestError, RequestTooLargeError
 from adjudge.server.coalescing import Coalesced
 from adjudge.tasks.decide.decider import Decider
@@ -35,7 +35,7 @@ class Dispatcher:
         self.admitted = 0  # requests that are being tokenized, queued or run
         self._capacity = capacity
         self._max_tokens = max_tokens
-        self._unsent: defaultdict[Engine, list[Job]] = defaultdict(list)
+        self._unsent: defaultdict[JobRunner, list[Job]] = defaultdict(list)
         self._preparing, self._finishing = Coalesced(self._prepare), Coalesced(_finish)
 
     def check_room(self) -> None:
@@ -87,15 +87,17 @@ class Dispatcher:
 
     def _prepare(self, items: Sequence[Submission]) -> list[_Started]:
         entries: list[_Started] = []
-        allowance = self._max_tokens
+        allowance = Allowance(self._max_tokens)
         for item in items:
             try:
                 if isinstance(item, RequestError):
                     raise item
                 task, request = item
-                prepared = task.prepare(request, allowance)
+                prepared = task.prepare(request, allowance.tokens)
                 entries.append((task, prepared))
-                allowance -= prepared.tokens
+                allowance.tokens -= prepared.tokens
+                if isinstance(prepared.job, StagedJob):  # the limit is the whole call's
+                    prepared.job.allowance = allowance
             except RequestTooLargeError:
                 cause = ", since every question holds a copy of its state" if isinstance(task, Decider) else ""
                 raise RequestTooLargeError(

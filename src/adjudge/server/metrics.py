@@ -1,4 +1,4 @@
-"""Prometheus metrics. Every label comes from a fixed set, never from a request's text.
+"""Prometheus metrics. Every label comes from a set that is fixed at the start, never from a request's text.
 
 Only the event loop counts, so plain numbers do. prometheus-client's own instruments take a lock for each change.
 """
@@ -17,6 +17,7 @@ from adjudge.decisions.results import Result
 from adjudge.engine.engine import Engine
 from adjudge.engine.paged import PagedBatcher
 from adjudge.loading.loader import LoadedModel
+from adjudge.server.answer_counts import AnswerCounts
 from adjudge.server.dispatcher import Dispatcher, Outcome
 from adjudge.tasks.generate.generation import Generation
 
@@ -62,6 +63,7 @@ class Metrics(Collector):
         self._latencies = {task: _Durations() for task in (*QUESTION_TYPES, *text_tasks)}
         self._waits, self._first_tokens = _Durations(), _Durations()
         self._reruns = 0
+        self._answers = AnswerCounts([model.decider for model in models])
         self._tokens = {model.name: dict.fromkeys(_TOKEN_KINDS, 0) for model in models if model.generator}
         self._registry = CollectorRegistry()
         self._registry.register(self)
@@ -70,10 +72,11 @@ class Metrics(Collector):
     def count_answers(self, outcome: Outcome, seconds: float) -> None:
         self._waits.add(outcome.queue_seconds)
         for result in outcome.results:
-            for answer in result.answers.values() if isinstance(result, Result) else ():
-                self._latencies[answer.type].add(seconds)
-            if isinstance(result, Result) and result.usage.rerun_questions:
-                self._reruns += len(result.usage.rerun_questions)
+            if isinstance(result, Result):
+                for answer in result.answers.values():
+                    self._latencies[answer.type].add(seconds)
+                self._reruns += len(result.usage.rerun_questions or ())
+                self._answers.add(result)
 
     def count_texts(self, task: str, count: int, outcome: Outcome, seconds: float) -> None:
         self._waits.add(outcome.queue_seconds)
@@ -98,6 +101,7 @@ class Metrics(Collector):
             latency.add_metric([task], durations.buckets(), durations.total)
         yield from (replies_family(prefix, self.replies), answers, latency)
         yield CounterMetricFamily(f"{prefix}_rerun_questions", "Questions that got a second pass.", self._reruns)
+        yield from self._answers.collect(prefix)
         waits = self._waits
         yield HistogramMetricFamily(f"{prefix}_queue_seconds", "Wait for a first batch.", waits.buckets(), waits.total)
         yield GaugeMetricFamily(f"{prefix}_in_flight", "Requests queued or running.", self._dispatcher.admitted)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from filelock import FileLock, Timeout
 
 from adjudge.checkpoint.cache import file_digest
 from adjudge.decisions.calibration import question_digest
-from adjudge.errors import FileError, RequestError, quote
+from adjudge.errors import FileError, RequestError, SettingError
 from adjudge.settings import Settings
 from adjudge.tables.answering import Answerer
 from adjudge.tables.cells import repaired
@@ -23,6 +24,7 @@ from adjudge.tables.formats import writer_for
 from adjudge.tables.inputs import Inputs
 from adjudge.tables.journal import Journal, Run
 from adjudge.tables.output import beside, replacing
+from adjudge.tables.review import ReviewTable, protect_labels
 from adjudge.tables.table import Record
 from adjudge.writing import destination, naming_failures
 
@@ -31,6 +33,7 @@ Progress = Callable[[int, int], None]  # with the rows that are done, and all ro
 _ANSWER_SETTINGS = (
     *("precision", "allow_truncation", "max_len", "head_max_len"),
     *("decimals", "literal_text", "long", "context"),
+    *("shortlist_size", "tournament"),
 )
 _RESUME = "; once that is mended, add --resume to the same command"
 
@@ -51,17 +54,22 @@ class Summary:
 class TableRun:
     def __init__(self, answerer: Answerer) -> None:
         self._answerer, self._columns, self._inputs = answerer, answerer.columns, answerer.columns.inputs
-        for name in answerer.uncalibrated:
-            log.warning("question %s is not in the calibration, so all its answers need review", quote(name))
 
-    def run(self, output: Path, resume: bool, progress: Progress) -> Summary:
-        table, added, state = self._inputs.table, self._columns.added, beside(output, "resume")
-        unchanged = _stamp(table.path)
+    def run(self, output: Path | None, resume: bool, progress: Progress, review: Path | None = None) -> Summary:
+        """Write every row to `output`, and those that a person should check to `review`. One may be None."""
+        first = output or review
+        assert first
+        table, added, hidden = self._inputs.table, self._columns.added, self._columns.hidden
+        state, unchanged = beside(first, "resume"), _stamp(table.path)
         summary = Summary(sum(1 for _ in table.records()))
-        write = writer_for(output, summary.rows)
-        with naming_failures(output, _RESUME), ExitStack() as stack:
-            _lock(stack, beside(destination(output), "resume.lock"), output)
-            journal = stack.enter_context(closing(Journal(state, self.identity(), len(added), resume, output)))
+        write = writer_for(first, summary.rows if output else 0)
+        doubtful = ReviewTable(self._columns)
+        if output:
+            self._columns.warn_of_names()
+        with naming_failures(first, _RESUME), ExitStack() as stack:
+            _lock(stack, beside(destination(first), "resume.lock"), first)
+            journal = Journal(state, self.identity(), hidden + len(added), resume, first)
+            stack.callback(journal.close)
             summary.resumed = journal.finished
             if resume and not journal.finished:
                 log.warning("there is nothing to resume, so the run starts at the first row")
@@ -73,12 +81,20 @@ class TableRun:
                 fresh = self._decide(records, journal, summary.rows, progress)
                 for cells, record in chain(replayed, fresh):
                     self._count(summary, cells)
-                    yield record.cells + cells
+                    if review:
+                        doubtful.add(record, cells)
+                    yield record.cells + cells[hidden:]
 
-            with replacing(output, _RESUME) as file:
-                write(file, table, added, rows())
+            with ExitStack() as draft:
+                if output:
+                    write(draft.enter_context(replacing(output, _RESUME)), table, added, rows())
+                else:
+                    deque(rows(), 0)
                 if _stamp(table.path) != unchanged:
                     raise FileError(f"{table.path} changed during the run; delete {state}, and run it again")
+            if review:
+                doubtful.save(review, _RESUME)
+                summary.reviews = len(doubtful)
             journal.close()
             state.unlink()
         return summary
@@ -92,6 +108,8 @@ class TableRun:
         }
         flags |= {"encoding": inputs.options.encoding, "sheet": inputs.options.sheet}
         flags["text_column"] = [[repaired(name), index] for name, index in inputs.text_columns.items()]
+        flags["shortlist"] = settings.shortlist and repaired(str(settings.shortlist))
+        flags["review"] = bool(self._columns.hidden) or None
         flags["calibration"] = settings.calibration and file_digest(Path(settings.calibration))
         given = {f"--{name.replace('_', '-')}": value for name, value in flags.items() if value is not None}
         if inputs.table.reinterpreted:
@@ -134,11 +152,16 @@ class TableRun:
             summary.windowed += columns.windows and cells[-2 - columns.cuts] > 1
 
 
-def check_output(inputs: Inputs, output: Path, calibration: Path | None) -> None:
-    """Raise, before a model is loaded, unless the output and the files beside it can be written."""
-    writer_for(output)
-    for path in output, beside(output, "resume"), beside(destination(output), "resume.lock"):
-        inputs.protect(path, calibration)
+def check_outputs(inputs: Inputs, output: Path | None, review: Path | None, calibration: Path | None) -> None:
+    """Raise, before a model runs, unless the outputs and the files beside them can be written."""
+    if output and review and destination(output).resolve() == destination(review).resolve():
+        raise SettingError(f"--output and --review are both {output}; give each its own file")
+    for flag, own in ("--output", output), ("--review", review):
+        if own:
+            writer_for(own, flag=flag)
+            for path in own, beside(own, "resume"), beside(destination(own), "resume.lock"):
+                inputs.protect(path, calibration)
+            protect_labels(own, inputs)
 
 
 def _lock(stack: ExitStack, path: Path, output: Path) -> None:

@@ -74,5 +74,5 @@ def _seconds_per_token(model: Decider, sample: list[tuple[Request, int]]) -> flo
 def _run(model: Decider, requests: list[Request]) -> None:
     with closing(decided(model, requests, lambda request: request)) as stream:
         for _, decision in stream:
-            assert isinstance(decision, Decision)
-            model.finish(decision)
+            if isinstance(decision, Decision):
+                model.finish(decision)

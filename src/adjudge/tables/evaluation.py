@@ -16,6 +16,7 @@ from adjudge.tables.threshold import USUAL_TARGET, Threshold, find_threshold
 
 _BINS = 10
 _MISTAKES = 10
+_CONFUSIONS = 15
 _EXCERPT = 400
 _LEAST_ALIKE = 5  # rows, below which equal answers mean nothing
 _ALIKE_SHARE = 0.98
@@ -45,6 +46,22 @@ class Mistake(msgspec.Struct):
     probability: float
 
 
+class LabelReport(msgspec.Struct):
+    label: str
+    rows: int  # that have this label
+    answers: int  # that gave it
+    right: int
+    precision: float | None  # the share of those answers that is right
+    recall: float | None  # the share of those rows that is found
+
+
+class Confusion(msgspec.Struct):
+    label: str
+    answer: str
+    count: int
+    example: str  # the text of the surest such mistake
+
+
 class QuestionReport(msgspec.Struct):
     id: str
     type: QuestionType
@@ -54,13 +71,21 @@ class QuestionReport(msgspec.Struct):
     baseline: float  # the accuracy of always giving the commonest label
     calibration_error: float
     confusion: list[list[int]]  # [label][answer]
+    labels: list[LabelReport]  # in the order of the options
+    confusions: list[Confusion]  # the commonest, first
     reliability: list[Bin]
     coverage: list[Proportion]  # the mistakes among the surest rows, for more and more of them
     mistakes: list[Mistake]
     flips: Proportion | None  # when the options are reversed
     automated_mistakes: Proportion | None  # with a calibration: among the answers that need no review
+    passed_on: Proportion | None  # the right answers among those of a fallback
     threshold: Threshold
     warnings: list[str]
+
+    def weakest_first(self) -> list[LabelReport]:
+        """Return the labels that occur in the table or the answers, by their F1 score."""
+        occurring = [each for each in self.labels if each.rows or each.answers]
+        return sorted(occurring, key=lambda each: (each.right / (each.rows + each.answers), -each.rows))
 
 
 class Report(msgspec.Struct):
@@ -72,8 +97,8 @@ class Report(msgspec.Struct):
 
 
 def evaluate(model: str, table: str, found: Observations, calibration: Calibration | None = None) -> Report:
-    calibrated = any(seen[0].answer.review is not None for seen in found.by_question.values())
-    questions = [_question(question, seen, calibration) for question, seen in found.by_question.items()]
+    calibrated = any(each.answer.review is not None for seen in found.by_question.values() for each in seen)
+    questions = [_question(model, question, seen, calibration) for question, seen in found.by_question.items()]
     return Report(repaired(model), repaired(table), calibrated, questions, list(map(repaired, found.errors)))
 
 
@@ -84,7 +109,9 @@ def share(count: int, total: int) -> Proportion:
     )
 
 
-def _question(question: Question, seen: list[Observation], calibration: Calibration | None) -> QuestionReport:
+def _question(
+    model: str, question: Question, seen: list[Observation], calibration: Calibration | None
+) -> QuestionReport:
     names, ranked = option_names(question), sorted(seen, key=lambda each: -each.answer.answer_confidence)
     probabilities = np.array([each.answer.answer_confidence for each in ranked])
     right = np.array([each.choice == each.label for each in ranked])
@@ -99,6 +126,7 @@ def _question(question: Question, seen: list[Observation], calibration: Calibrat
     ends = ends[np.unique(np.linspace(len(ends) - 1, 0, 200).round().astype(int))]
     flipped = [each.reversed_choice != each.choice for each in seen if each.reversed_choice is not None]
     automated = [each.choice != each.label for each in seen if each.answer.review is False]
+    passed_on = [each.choice == each.label for each in seen if each.answer.model not in (None, model)]
     flips = share(sum(flipped), len(flipped)) if flipped else None
     warnings = [_alike(seen, names), _beaten(seen, names), _order(flips), too_few(len(seen), USUAL_TARGET)]
     return QuestionReport(
@@ -111,14 +139,38 @@ def _question(question: Question, seen: list[Observation], calibration: Calibrat
         calibration_error=sum(abs(each.probability - each.accuracy.value) * each.accuracy.total for each in bins)
         / len(seen),
         confusion=[[pairs[label, choice] for choice in range(len(names))] for label in range(len(names))],
+        labels=_labels(seen, names),
+        confusions=_confusions(ranked, names),
         reliability=bins,
         coverage=[share(int(wrong[end]), int(end) + 1) for end in ends],
         mistakes=[_mistake(each, names) for each in ranked if each.choice != each.label][:_MISTAKES],
         flips=flips,
         automated_mistakes=share(sum(automated), len(automated)) if automated else None,
+        passed_on=share(sum(passed_on), len(passed_on)) if passed_on else None,
         threshold=find_threshold(question, seen, calibration),
         warnings=list(filter(None, warnings)),
     )
+
+
+def _labels(seen: list[Observation], names: list[str]) -> list[LabelReport]:
+    labelled, answered = Counter(each.label for each in seen), Counter(each.choice for each in seen)
+    found = Counter(each.label for each in seen if each.choice == each.label)
+    reports = []
+    for index, name in enumerate(names):
+        rows, answers, right = labelled[index], answered[index], found[index]
+        precision, recall = (right / total if total else None for total in (answers, rows))
+        reports.append(LabelReport(name, rows, answers, right, precision, recall))
+    return reports
+
+
+def _confusions(ranked: list[Observation], names: list[str]) -> list[Confusion]:
+    wrong = [each for each in ranked if each.choice != each.label]
+    surest = {(each.label, each.choice): each for each in reversed(wrong)}
+    commonest = Counter((each.label, each.choice) for each in wrong).most_common(_CONFUSIONS)
+    return [
+        Confusion(names[label], names[choice], count, _mistake(surest[label, choice], names).text)
+        for (label, choice), count in commonest
+    ]
 
 
 def _mistake(seen: Observation, names: list[str]) -> Mistake:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from adjudge.decisions.questions import Question
 from adjudge.decisions.stored import read_questions
 from adjudge.errors import FileError, RequestError, SettingError, quote
-from adjudge.tables.inputs import Inputs
+from adjudge.tables.inputs import LABEL_NAMES, Inputs
 from adjudge.tables.label_columns import obvious_label_columns, question_of
 from adjudge.tables.labels import read_labels
 from adjudge.tables.table import listed, loose, matches
@@ -58,6 +58,8 @@ def open_labelled(
         given = tuple(_named(name, given) for name in names)
     elif len(names) > 1:
         raise SettingError(f"there is one question, {quote(given[0].id)}, so give one --label-column")
+    elif not names and first.table.find(given[0].id) is None and len(given) == 1:
+        names = [name for name in first.table.columns if loose(name) in LABEL_NAMES][:1]
     for inputs in tables:
         inputs.questions = given
         inputs.files += [questions] if isinstance(questions, Path) else []

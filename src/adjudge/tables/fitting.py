@@ -9,7 +9,7 @@ from scipy.optimize import minimize_scalar
 from scipy.special import betaincinv, log_softmax
 
 from adjudge.decisions.calibration import FittedRule
-from adjudge.families.family import Reading, softmax
+from adjudge.families.family import LEFT_OUT, Reading, softmax
 
 CONFIDENCE = 0.95
 
@@ -42,12 +42,14 @@ def fit_rule(readings: Sequence[Reading], labels: Sequence[int], max_error: floa
 def fit_temperature(readings: Sequence[Reading], labels: Sequence[int]) -> float:
     """Return the likeliest temperature. As in Platt's method targets are softened, or a perfect sample gives 0."""
     logits = np.array([np.divide(reading.logits, reading.temperature) for reading in readings])
-    rows, options = logits.shape
-    if not np.ptp(logits, axis=1).any():
+    shown = np.array([reading.logits for reading in readings]) > LEFT_OUT
+    has_label = shown[np.arange(len(labels)), labels]  # no temperature helps a row whose label was left out
+    logits, shown, right = logits[has_label], shown[has_label], np.array(labels)[has_label]
+    if not (np.where(shown, logits, np.inf) < logits.max(axis=1, keepdims=True)).any():
         return 1.0
-    doubt = 1 / (rows + 2)
-    targets = np.full(logits.shape, doubt / (options - 1))
-    targets[np.arange(rows), labels] = 1 - doubt
+    doubt = 1 / (len(right) + 2)
+    targets = shown * doubt / (shown.sum(axis=1, keepdims=True) - 1)
+    targets[np.arange(len(right)), right] = 1 - doubt
 
     def loss(exponent: float) -> float:
         return float(-(targets * log_softmax(logits / math.exp(exponent), axis=1)).sum())

@@ -19,7 +19,7 @@ from adjudge.tables.formats.delimited import unguarded
 from adjudge.tables.formats.json_lines import UNREAD, JsonLinesTable
 from adjudge.tables.header import HEADER_SEARCH_ROWS
 from adjudge.tables.output import Kind, draft_of, require_kind
-from adjudge.tables.table import ReadOptions, Record, listed, loose, matches
+from adjudge.tables.table import ReadOptions, Record, Table, listed, loose, matches
 from adjudge.writing import require_writable
 
 LABEL_NAMES = ("label", "labels", "category", "class", "intent", "target")
@@ -33,7 +33,7 @@ log = logging.getLogger("adjudge")
 class Inputs:
     def __init__(
         self,
-        table: Path,
+        table: Path | Table,
         questions: Path | Sequence[Question],
         text_columns: Sequence[str] = (),
         encoding: str | None = None,
@@ -41,12 +41,12 @@ class Inputs:
         label_columns: Sequence[str] = (),
     ) -> None:
         """Without questions, the table's labels are expected in `label_columns`, or under a usual name."""
-        self.files = [table, questions] if isinstance(questions, Path) else [table]
+        self.files = [each for each in (table, questions) if isinstance(each, Path)]
         self.questions = read_questions(questions) if isinstance(questions, Path) else tuple(questions)
         self.label_columns: dict[str, str] = {}  # by question id, where it is not the column's name
         labels = [*label_columns, *(question.id for question in self.questions)] or list(LABEL_NAMES)
         self.options = ReadOptions(text_columns, [*_TEXT_NAMES, *labels], encoding, sheet)
-        self.table = open_table(table, self.options)
+        self.table = open_table(table, self.options) if isinstance(table, Path) else table
         reviewed = [name for name in self.table.columns if self.has_suggestions(name)]
         self.is_review = bool(reviewed)
         skipped = self.table.skipped
@@ -116,11 +116,12 @@ class Inputs:
         usual = (*_TEXT_NAMES, "state") if isinstance(self.table, JsonLinesTable) else _TEXT_NAMES
         named = [(name, index) for index, name in enumerate(self.table.columns) if loose(name) not in others]
         found = [pair for pair in named if loose(pair[0]) in usual] or named
+        setting = self.table.text_setting
         if len(found) != 1 or is_id(found[0][0]):
             columns = listed(self.table.columns)
-            raise FileError(f"{self.table.path}: it is not clear which of {columns} is the text; give --text-column")
+            raise FileError(f"{self.table.path}: it is not clear which of {columns} is the text; give {setting}")
         if loose(found[0][0]) != "text":
-            log.warning("reading the column %s; --text-column picks another", quote(found[0][0]))
+            log.warning("reading the column %s; %s picks another", quote(found[0][0]), setting)
         return dict(found)
 
 

@@ -70,16 +70,16 @@ def observe(
 
 
 def _verdicts(decision: Decision) -> dict[Question, tuple[int, Reading, Answer]]:
-    decider, request, verdicts = decision.decider, decision.request, {}
-    for question, reading in zip(request.questions, decider.readings(decision), strict=True):
-        answer = decider.answer(request, question, reading)
+    decider, verdicts = decision.decider, {}
+    answers = decider.finish(decision).answers.values()
+    for question, reading, answer in zip(decision.request.questions, decider.readings(decision), answers, strict=True):
         verdicts[question] = chosen(question, answer), reading, answer
     return verdicts
 
 
 def _reversed(model: Decider, question: Question) -> Question | None:
-    """None where the model cannot see an order, as when each option has a sequence of its own."""
-    if question.type != "choice":
+    """None where the model cannot see an order, as when each option has a sequence of its own, or its own head."""
+    if question.type != "choice" or model.family.questions or model.settings.fallback:
         return None
     order = tuple(reversed(question.order or range(len(question.options))))
     twin = msgspec.structs.replace(question, id=f"{question.id} (reversed)\0", order=order)

@@ -1,13 +1,15 @@
 """Keeping a model busy with rows, and getting them back in order."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import islice
 from typing import TypeVar
 
 from adjudge.decisions.questions import Question
+from adjudge.decisions.questions import option_names as option_names
 from adjudge.decisions.request import Request
 from adjudge.decisions.results import Answer
+from adjudge.engine.relay import StagedJob
 from adjudge.errors import RequestError
 from adjudge.tasks.decide.decider import Decider, Decision
 from adjudge.tasks.streaming import Streamer
@@ -39,10 +41,11 @@ def decided(
             for count, decision in enumerate(decisions, done):
                 if not decision.job.ended:
                     progress(count)
-                decision.job.result()
+                with suppress(RequestError):  # a later stage may refuse one row
+                    decision.job.result()
             done += len(group)
             progress(done)
-            yield from group
+            yield from ((item, _outcome(decision)) for item, decision in group)
 
 
 def check_questions(model: Decider, questions: tuple[Question, ...]) -> None:
@@ -55,13 +58,6 @@ def chosen(question: Question, answer: Answer) -> int:
     if answer.probabilities is None:
         return int((answer.noul or 0) > 0.5)
     return max(range(len(question.options)), key=list(answer.probabilities.values()).__getitem__)
-
-
-def option_names(question: Question) -> list[str]:
-    """Return a question's options as tables spell them."""
-    if question.type == "noul":
-        return ["no", "yes"]
-    return [str(option.description) if question.type == "score" else option.key for option in question.options]
 
 
 def _prepare(model: Decider, items: Iterator[Origin], request: Callable[[Origin], Request]) -> Group[Origin]:
@@ -77,6 +73,15 @@ def _prepare(model: Decider, items: Iterator[Origin], request: Callable[[Origin]
         except RequestError as error:
             group.append((item, RequestError(str(error))))  # without the frames, which hold its tokens
     return group
+
+
+def _outcome(decision: Decision | RequestError) -> Decision | RequestError:
+    if isinstance(decision, Decision) and isinstance(decision.job, StagedJob):
+        try:
+            decision.job.result()
+        except RequestError as error:
+            return error
+    return decision
 
 
 def _by_length(group: Group[Origin]) -> list[Decision]:

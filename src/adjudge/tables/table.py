@@ -36,6 +36,7 @@ class Table:
     path: Path
     columns: list[str]
     unit = "row"  # what a record's number counts
+    text_setting = "--text-column"  # how a user names the column to read
     skipped = 0  # rows of text above the header
     wants_bom = False  # it came from a program that would misread plain UTF-8
     # Set while reading, if the first release took other rows from the file. Its journal would not fit.

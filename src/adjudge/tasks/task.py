@@ -3,12 +3,12 @@
 import asyncio
 import sys
 from abc import ABC, abstractmethod
-from collections import defaultdict
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from adjudge.engine.engine import Engine
 from adjudge.engine.job import Job
+from adjudge.engine.relay import JobRunner, submit_together
 
 # Past this many, `finish` takes more than a few milliseconds. Below, the hop to a thread would cost too much.
 _HEAVY_SEQUENCES = 64
@@ -18,7 +18,7 @@ _HEAVY_SEQUENCES = 64
 class Prepared:
     """A request that is tokenized and ready to submit. A task's subclass adds what `finish` needs."""
 
-    engine: Engine
+    engine: JobRunner
     job: Job
     tokens: int  # in all its sequences
 
@@ -49,11 +49,7 @@ class Task(ABC, Generic[RequestT, PreparedT, ResultT]):
 
     def submit(self, *prepared: PreparedT) -> None:
         """Queue requests together, so that they can share a batch."""
-        jobs: defaultdict[Engine, list[Job]] = defaultdict(list)
-        for each in prepared:
-            jobs[each.engine].append(each.job)
-        for engine, own in jobs.items():
-            engine.submit(own)
+        submit_together(prepared)
 
     def run(self, *requests: RequestT) -> list[ResultT]:
         """Prepare, submit and finish requests together."""

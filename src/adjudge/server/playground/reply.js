@@ -26,6 +26,7 @@ export function answerCard(id, question, { answers, usage }) {
   if (answer.type === "score") note("quiet", `${answer.score.toFixed(2)} on a scale from 0 to ${shares.length - 1}`);
   if ("label_mass" in answer) note("quiet", `the options have ${percent(answer.label_mass)} of the reply's probability`);
   if ("review" in answer) note(answer.review ? "badge" : "badge good", answer.review ? "needs review" : "no review needed");
+  if ("model" in answer) note("quiet", `answered by ${answer.model}`);
   if (windows) note("badge", `read in ${windows} windows`);
   for (const [part, tokens] of Object.entries(cuts)) note("badge", `${count(tokens, "token")} cut from the ${part}`);
   const rows = shares.map((pair) => {

@@ -113,7 +113,7 @@ class Context(msgspec.Struct):
 
 def extras(answer: Answer) -> dict[str, Any]:
     """What only some models and settings add to an answer. Every protocol passes it on under these names."""
-    values = {"label_mass": answer.label_mass, "review": answer.review}
+    values = {"label_mass": answer.label_mass, "review": answer.review, "model": answer.model}
     return {name: value for name, value in values.items() if value is not None}
 
 

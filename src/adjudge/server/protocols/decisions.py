@@ -85,6 +85,7 @@ class Probability(Struct, omit_defaults=True):
 class _Extras(Struct, kw_only=True, omit_defaults=True):
     label_mass: float | None = None
     review: bool | None = None
+    model: str | None = None
 
 
 class _Answer(_Extras, tag_field="type"):

@@ -138,7 +138,8 @@ def _call(
 ) -> DecisionCall:
     def render(result: Result, seconds: float) -> _Reply:
         latency = round(1000 * seconds)
-        return reply(**numbers(result.answers[kind]), model=result.model, usage=result.usage, latency_ms=latency)
+        fields = {"model": result.model} | numbers(result.answers[kind])  # a fallback's answer names that model
+        return reply(**fields, usage=result.usage, latency_ms=latency)
 
     model = context.find(as_object(content).get("model"))
     return single_call(model, one_question(content, context, kind, text, texts, _KEYS[kind]), render)

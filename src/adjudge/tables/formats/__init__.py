@@ -17,11 +17,15 @@ _JSON_LINES = (".jsonl", ".ndjson")
 _KNOWN = ".csv, .tsv, .jsonl, .parquet or .xlsx"
 
 
-def open_table(path: Path, options: ReadOptions) -> Table:
-    suffix = path.suffix.lower()
+def require_table(path: Path) -> None:
     if not path.is_file():
         problem = "is not a regular file; save the table to one" if path.exists() else "does not exist"
         raise FileError(f"the table {quote(str(path), 200)} {problem}")
+
+
+def open_table(path: Path, options: ReadOptions) -> Table:
+    require_table(path)
+    suffix = path.suffix.lower()
     if options.sheet is not None and suffix not in (".xlsx", ".xlsm"):
         raise SettingError("--sheet is for .xlsx files")
     if suffix in (".csv", ".tsv", ".tab", ".txt"):
@@ -39,7 +43,7 @@ def open_table(path: Path, options: ReadOptions) -> Table:
     raise FileError(f"{path} is of a kind that adjudge does not read; save it as {_KNOWN}")
 
 
-def writer_for(path: Path, rows: int = 0) -> Write:
+def writer_for(path: Path, rows: int = 0, flag: str = "--output") -> Write:
     suffix = path.suffix.lower()
     if suffix in (".csv", ".tsv"):
         return partial(delimited.write, delimiter="," if suffix == ".csv" else "\t")
@@ -55,4 +59,4 @@ def writer_for(path: Path, rows: int = 0) -> Write:
         if rows > excel.MOST_ROWS:
             raise FileError(f"the table has {rows:,} rows, and a sheet holds {excel.MOST_ROWS:,}; write .csv instead")
         return excel.write
-    raise SettingError(f"--output must end in {_KNOWN}, not {quote(path.name)}")
+    raise SettingError(f"{flag} must end in {_KNOWN}, not {quote(path.name)}")

@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-import chardet
-
 from adjudge.errors import FileError, SettingError, quote
 
 LONGEST_LINE = 2**25  # characters, far past the longest state
@@ -41,6 +39,8 @@ def choose_encoding(path: Path, stated: str | None) -> str:
         except (LookupError, ValueError):
             raise SettingError(f"--encoding {quote(stated)} is unknown; use a name such as cp1251") from None
         return stated
+    import chardet  # an extra, which a data frame does not need
+
     found = chardet.detect(_sample(path), include_encodings=_ENCODINGS, no_match_encoding="utf-8", compat_names=False)
     encoding = found["encoding"] or "utf-8"
     if not encoding.startswith("utf"):

@@ -34,6 +34,7 @@ class Calibrated(Wrapper):
         return answer(question, reading, self.settings.decimals, request.min_confidence, self.rule(question))
 
     def rule(self, question: Question) -> Rule:
+        question = question.whole or question
         digest, rule = question_digest(question), self._by_id.get(question.id)
         if rule is None:
             return self._by_digest.get(digest, ALWAYS_REVIEW)

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import msgspec
 
@@ -131,9 +132,9 @@ class Decider(Task[Request, Decision, Result]):
     def budgets(self) -> Budgets:
         """The budgets in use, as a calibration records them."""
         settings, budget = self.settings, self.budget
-        return Budgets(
-            budget.max_len, budget.head_max_len, settings.allow_truncation, settings.long, settings.literal_text
-        )
+        reading = settings.allow_truncation, settings.long, settings.literal_text
+        shortlist = (Path(settings.shortlist).name, settings.shortlist_size) if settings.shortlist else (None, None)
+        return Budgets(budget.max_len, budget.head_max_len, *reading, *shortlist, settings.tournament)
 
     @property
     def digest(self) -> str:
