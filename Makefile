@@ -53,6 +53,7 @@ bench: .venv-full/peers
 	$(FULL)/python -m benchmarks.speculation
 	$(FULL)/python -m benchmarks.precision
 	$(FULL)/python -m benchmarks.cluster
+	$(if $(INTENTS),$(FULL)/python -m benchmarks.shortlist $(INTENTS))
 
 # A GPU machine may have no network, so these use its own Python and torch, and any wheels that were put in .whl/.
 test-gpu: gpu-site
