@@ -82,7 +82,7 @@ clean:
 # Few of these packages' modules are ever imported, so they get bytecode on use. .venv may be building meanwhile.
 .venv-full/installed: $(SOURCES) | .venv-full/pyvenv.cfg
 	$(FULL)/pip install --quiet --no-compile --config-settings build-dir=build/full \
-		--editable ".[coreml,ray,vulkan]" --group test --group lint --group oracles
+		--editable ".[coreml,mcp,ray,vulkan]" --group test --group lint --group oracles
 	$(FULL)/pip install --quiet --no-deps decider-ai==1.10.0  # an oracle, which needs none of its GPU kernels
 	@touch $@
 

@@ -25,6 +25,7 @@ def commits(mirror, small):
     return commit_of(old), commit_of(new)
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("revision", ["{}", "{:.8}", "v1.0", "refs/pr/1"])
 def test_a_pin_gives_its_own_files_and_then_works_offline(mirror, commits, revision, go_offline):
     old, new = commits

@@ -15,6 +15,7 @@ from tests.cluster.namespace import inside
 from tests.cluster.nodes import ADDRESS, WORKER, titled
 from tests.server.bodies import QUESTIONS, STATE
 from tests.server.process import Server, wait_until
+from tests.server.test_mcp import HEADERS, call
 from tests.support.checkpoints import random_laya
 from tests.support.commands import adjudge
 from tests.tables.helpers import EXAMPLES
@@ -36,13 +37,17 @@ def failure(*arguments):
 
 
 def test_a_local_ray_serves_on_loopback_and_ends_with_ctrl_c(small, model):
-    with Server(small, "--decimals", 17, "--device", "cpu", "--ray") as server:
+    with Server(small, "--decimals", 17, "--device", "cpu", "--mcp", "--ray") as server:
         answer = server.answer("/v1/systemone", {"state": STATE, "questions": QUESTIONS})["answers"]["too_late"]
         assert answer["noul"] == model.decide(STATE, QUESTIONS).answers["too_late"].noul
+        called = server.answer("/mcp", call({"state": STATE, "questions": QUESTIONS}), HEADERS)["result"]
+        assert called["structuredContent"]["answers"]["too_late"] == answer
+        assert '"state" is missing' in str(server.answer("/mcp", call({"questions": QUESTIONS}), HEADERS))
         started = psutil.Process(server.process.pid).children(recursive=True)
         hosts = {each.laddr.ip for each in psutil.net_connections() if each.status == psutil.CONN_LISTEN}
         server.process.send_signal(signal.SIGINT)
-        assert server.process.wait(300) == 0 and len(server.log.splitlines()) == 2, server.log
+        assert server.process.wait(300) == 0 and len(server.log.splitlines()) == 4, server.log
+        assert server.log.count("model=small") == 2
     wait_until(lambda: not any(process.is_running() for process in started))
     assert hosts <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
 

@@ -181,6 +181,7 @@ def test_an_object_is_read_as_the_json_that_pydantic_writes_for_it():
     assert read(pydantic.RootModel[list[str]](["a"])) == read(["a"])
 
 
+@pytest.mark.full
 def test_a_dataclass_needs_no_pydantic(small):
     program = (
         "import dataclasses, sys; sys.modules['pydantic'] = None; import adjudge\n"

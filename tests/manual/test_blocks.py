@@ -17,7 +17,7 @@ from tests.support.encoders import random_encoder
 BART = "facebook/bart-large-mnli"
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 WITH_BARTS_OUTPUT = ["tables.md"]
-SLOW = ["coreml.md", "choosing-a-model.md"]  # an export takes ten seconds, and so does evaluating two models
+SLOW = ["coreml.md", "choosing-a-model.md", "agents.md"]  # each takes over ten seconds
 
 
 @pytest.fixture(scope="module")

@@ -90,7 +90,9 @@ def test_neither_log_nor_metrics_hold_a_users_text(server):
     server.get(f"/v1/models/{secret}")
     last = server.post("/v1/noul", {"claim": secret}, {"User-Agent": secret}).headers["x-request-id"]
     wait_until(lambda: last in server.log)
-    assert re.search(rf"^\d{{4}}-\S+Z {last} 127.0.0.1 POST /v1/noul 200 [\d.]+ms$", server.log, re.MULTILINE)
+    assert re.search(
+        rf"^\d{{4}}-\S+Z {last} 127.0.0.1 POST /v1/noul 200 [\d.]+ms model=tiny$", server.log, re.MULTILINE
+    )
     assert secret not in server.log + server.get("/metrics").body.decode()
 
 

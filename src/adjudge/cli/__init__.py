@@ -9,6 +9,7 @@ import typer
 from adjudge.cli.ask import ask
 from adjudge.cli.batch import batch
 from adjudge.cli.bench import bench
+from adjudge.cli.caches import list_cached, remove
 from adjudge.cli.calibrate import calibrate
 from adjudge.cli.cluster import RayCommand
 from adjudge.cli.convert import convert
@@ -16,10 +17,12 @@ from adjudge.cli.decide import decide
 from adjudge.cli.evaluate import evaluate
 from adjudge.cli.generate import generate
 from adjudge.cli.info import info
+from adjudge.cli.mcp import mcp
 from adjudge.cli.options import with_model_flags
 from adjudge.cli.output import reopen_closed_streams
 from adjudge.cli.pull import pull
 from adjudge.cli.serve import serve
+from adjudge.cli.variables import HELP, ServeCommand
 from adjudge.errors import AdjudgeError, SettingError
 from adjudge.version import __version__
 
@@ -33,7 +36,13 @@ app = typer.Typer(
 )
 _serve = with_model_flags(serve, generates=True)
 for command in ask, decide, generate, _serve, batch, evaluate, calibrate, pull, convert, info, bench:
-    app.command(cls=RayCommand if command.__name__ in ("serve", "batch") else None)(command)
+    if command is _serve:
+        app.command(cls=ServeCommand, epilog=HELP)(command)
+    else:
+        app.command(cls=RayCommand if command.__name__ == "batch" else None)(command)
+app.command()(with_model_flags(mcp))
+app.command("list")(list_cached)
+app.command()(remove)
 
 
 def _print_version(wanted: bool) -> None:

@@ -20,9 +20,14 @@ class RayCommand(TyperCommand):
     """Typer has no option whose value may be left out."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        return super().parse_args(ctx, self.with_address(args))
+
+    @staticmethod
+    def with_address(args: list[str]) -> list[str]:
+        """Return the arguments with a value for a bare `--ray`."""
         following = [*args[1:], "-"]
         bare = (word == _FLAG and after.startswith("-") for word, after in zip(args, following, strict=False))
-        return super().parse_args(ctx, [f"{_FLAG}={LOCAL}" if next(bare) else word for word in args])
+        return [f"{_FLAG}={LOCAL}" if next(bare) else word for word in args]
 
 
 def chosen_cluster(address: str | None, replicas: int | None) -> Cluster | None:

@@ -1,5 +1,6 @@
 """`adjudge serve`"""
 
+import logging
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -12,10 +13,12 @@ from adjudge.cli.cluster import Address, Replicas, chosen_cluster
 from adjudge.cli.options import ModelFlags, option, switch
 from adjudge.decisions.stored import read_questions
 from adjudge.engine.batcher import QueueOrder, Scheduling
-from adjudge.errors import SettingError
+from adjudge.errors import SettingError, quote
 from adjudge.server.config import Limits, ServerConfig
+from adjudge.server.mcp import require_sdk
 
 _KEY_VARIABLES = ("ADJUDGE_API_KEY", "LAYA_API_KEY")
+_LOG_LEVELS = ("debug", "info", "warning", "error")
 
 
 def api_key_from_environment() -> str | None:
@@ -38,6 +41,8 @@ def serve(
     port: Annotated[int, option("N", "0 picks a free one.")] = ServerConfig.port,
     api_key: Annotated[str | None, option("KEY", f"Require this bearer token. [default: ${_KEY_VARIABLES[0]}]")] = None,
     cors_origin: Annotated[list[str] | None, option("URL", "Let its pages call the server. Repeatable.")] = None,
+    mcp: Annotated[bool, switch("--mcp", "Also offer the models to agents as MCP tools, at /mcp.")] = False,
+    log_level: Annotated[str, option("LEVEL", f"{', '.join(_LOG_LEVELS)}. The access log is info.")] = "info",
     no_access_log: Annotated[bool, switch("--no-access-log", "Do not log each request.")] = False,
     metrics_prefix: Annotated[
         str, option("NAME", "`verdict` keeps Verdict's dashboards.")
@@ -61,6 +66,12 @@ def serve(
     replicas: Replicas = None,
 ) -> None:
     """Serve models over HTTP, to the clients of System One, OpenAI, Verdict and laya.cpp."""
+    if log_level.lower() not in _LOG_LEVELS:
+        raise SettingError(f"--log-level must be one of {', '.join(_LOG_LEVELS)}, not {quote(log_level)}")
+    log = logging.getLogger("adjudge")
+    log.setLevel(log_level.upper())
+    if mcp:
+        require_sdk()
     if data_parallel < 1 or max_batch_size < 1:
         raise SettingError(f"--{'data-parallel' if data_parallel < 1 else 'max-batch-size'} must be above 0")
     if not 0 <= batch_window_ms <= 60_000:
@@ -85,7 +96,8 @@ def serve(
     )
     if api_key is None:
         api_key = api_key_from_environment()
-    config = ServerConfig(host, port, api_key, tuple(cors_origin or ()), not no_access_log, metrics_prefix, limits)
+    access_log = log.isEnabledFor(logging.INFO) and not no_access_log
+    config = ServerConfig(host, port, api_key, tuple(cors_origin or ()), access_log, metrics_prefix, limits, mcp=mcp)
     first, *others = [*(source or ()), *(model or ())] or [DEFAULT_MODEL]
     wanted: list[tuple[str, str | None]] = [(first, name) for name in variant or ()] or [(first, None)]
     wanted += [(other, None) for other in others]

@@ -91,7 +91,9 @@ class Forwarding:
     async def _post(self, route: ReplicaRoute, exchange: Exchange) -> Reply:
         body = exchange.body = await receive_body(exchange.receive, exchange.headers, self._config.limits)
         headers = {b"content-encoding": exchange.headers.get(b"content-encoding", b"")}
-        return await self._forward(Forwarded(route, {}, headers, body))
+        reply = await self._forward(Forwarded(route, {}, headers, body))
+        exchange.model = reply.model
+        return reply
 
     async def _forward(self, request: Forwarded) -> Reply:
         self._check_room()

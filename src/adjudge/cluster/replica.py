@@ -61,10 +61,10 @@ class Replica:
         The reply's `rest` is replaced by an empty tuple if events follow.
         """
         scope = {"path_params": request.path_params, "query_string": request.query_string}
+        exchange = Exchange(scope, request.receive, request.headers, time.perf_counter(), authorized=True)
         try:
-            reply = await self._handler(request.route)(
-                Exchange(scope, request.receive, request.headers, time.perf_counter(), authorized=True)
-            )
+            reply = await self._handler(request.route)(exchange)
+            reply.model = exchange.model
             if reply.rest is None:
                 yield reply
                 return

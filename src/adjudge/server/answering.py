@@ -43,9 +43,12 @@ class Answering:
             body = await self._decompressing(len(body) > _HEAVY_BYTES, body, encoding, limits)
         call = await self._reading(len(body) > _HEAVY_BYTES, body)
         if isinstance(call, TextCall):
+            exchange.model = call.generator.name
             return await self._generating(call, exchange.arrived)
         if isinstance(call, EncoderCall):
+            exchange.model = call.task.name
             return await self._run_texts(call, len(body), exchange.arrived)
+        exchange.model = next((item[0].name for item in call.items if isinstance(item, tuple)), "")
         heavy = len(body) > _HEAVY_BYTES or call.questions > _HEAVY_QUESTIONS
         outcome = await self._dispatcher.run(call.items, heavy, whole=not call.partial)
         seconds = time.perf_counter() - exchange.arrived

@@ -136,6 +136,10 @@ def create_routes(service: Service, config: ServerConfig, log: AccessLog | None)
         for each in operations
     }
     root = endpoints.pop("/")
+    if config.mcp:
+        from adjudge.server.mcp.transports import McpRoute
+
+        endpoints["/mcp"] = Endpoint(front, "/mcp", "POST", McpRoute(service, config))
     # Not a redirect, which clients do not follow with a body. These go first, or `/v1/models/` would name a model.
     endpoints = {f"{path}/": endpoint for path, endpoint in endpoints.items() if "{" not in path} | endpoints
     endpoints |= {path: Endpoint(front, path, "GET", page, False) for path, page in playground.handlers().items()}
@@ -214,6 +218,8 @@ def _no_route(path: str, paths: list[str]) -> Refusal:
     bare = path[:100].lower().rstrip("/")
     while bare.startswith("/v1/"):
         bare = bare.removeprefix("/v1")
+    if bare == "/mcp":
+        return Refusal(404, f"there is no route {quote(path)}; MCP is at /mcp, if the server was started with --mcp")
     by_bare = {known.removeprefix("/v1"): known for known in paths}
     near = get_close_matches(bare, by_bare, n=1, cutoff=0.85)
     hint = f"did you mean {by_bare[near[0]]}?" if near else "/openapi.json lists the routes"

@@ -43,6 +43,7 @@ class ServerConfig:
     limits: Limits = field(default_factory=Limits)
     sampling: Sampling = field(default_factory=Sampling)  # for what a request leaves out, like the next
     system: str | None = None
+    mcp: bool = False
 
     def __post_init__(self) -> None:
         if not self.host:

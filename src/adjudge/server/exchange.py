@@ -23,6 +23,7 @@ JSON = b"application/json"
 EVENTS = b"text/event-stream"
 CLIENT_LEFT = 499  # nginx's status for it; only logged and counted
 
+_CLIENT_LEFT_KIND = "client_left"
 _USABLE_ID = re.compile(rb"[\w.:-]{1,128}")
 
 encode = msgspec.json.Encoder().encode
@@ -62,6 +63,8 @@ class Exchange(msgspec.Struct):
     arrived: float  # by `time.perf_counter`
     authorized: bool
     body: bytes = b""  # as it was sent, from when it has come until the handler ends
+    model: str = ""  # for the log, like the next: the name of the model that was chosen
+    error: str = ""  # the kind of error, if there was one
 
 
 class Reply(msgspec.Struct):
@@ -70,6 +73,7 @@ class Reply(msgspec.Struct):
     content_type: bytes = JSON
     status: int = 200
     rest: AsyncGenerator[bytes, None] | None = None  # events that follow the body
+    model: str = ""  # the exchange's, on the way back from a replica
 
 
 Handler = Callable[[Exchange], Awaitable[Reply]]
@@ -123,9 +127,9 @@ class Endpoint:
                 reply = await self._handler(exchange)
         except ClientDisconnect as error:
             drop_frames(error)
-            reply = Reply(b"", status=CLIENT_LEFT)
+            reply, exchange.error = Reply(b"", status=CLIENT_LEFT), _CLIENT_LEFT_KIND
         except Exception as error:
-            reply = error_reply(error, self._errors, exchange.body)
+            reply, exchange.error = _failed(error, self._errors, exchange.body)
         exchange.body = b""
         sent = [
             (b"content-type", reply.content_type),
@@ -138,11 +142,12 @@ class Endpoint:
         await send({"type": "http.response.start", "status": reply.status, "headers": sent})
         await send({"type": "http.response.body", "body": reply.body, "more_body": reply.rest is not None})
         if reply.rest is not None:
-            reply.status = await _stream(reply.rest, scope["state"][Interrupter.KEY], send)
+            reply.status, exchange.error = await _stream(reply.rest, scope["state"][Interrupter.KEY], send)
         front.replies[self._route, reply.status] += 1
         if front.log:
             client, seconds = (scope.get("client") or "-")[0], time.perf_counter() - exchange.arrived
-            front.log.add(request_id.decode(), client, scope["method"], self._route, reply.status, seconds)
+            request = f"{request_id.decode()} {client} {scope['method']} {self._route}"
+            front.log.add(request, reply.status, seconds, exchange.model, exchange.error)
 
     def _check(self, exchange: Exchange) -> None:
         if self._guarded and not exchange.authorized:
@@ -153,9 +158,9 @@ class Endpoint:
             raise Refusal(405, f"{self._route} takes {self._methods[0]}", headers=allowed)
 
 
-async def _stream(events: AsyncGenerator[bytes, None], interrupter: Interrupter, send: Send) -> int:
-    """Returns the status to count. The client has had 200, so a failure reaches it as the last event."""
-    status, last = 200, b""
+async def _stream(events: AsyncGenerator[bytes, None], interrupter: Interrupter, send: Send) -> tuple[int, str]:
+    """Returns the status and the kind of error to log. The client has had 200, so a failure is its last event."""
+    status, kind, last = 200, "", b""
     try:
         async with aclosing(events):
             with interrupter:
@@ -164,12 +169,12 @@ async def _stream(events: AsyncGenerator[bytes, None], interrupter: Interrupter,
                         await send({"type": "http.response.body", "body": data, "more_body": True})
     except ClientDisconnect as error:
         drop_frames(error)
-        status = CLIENT_LEFT
+        status, kind = CLIENT_LEFT, _CLIENT_LEFT_KIND
     except Exception as error:
         reply, _ = describe(error)
-        status, last = reply.error.status, as_events([reply])
+        status, kind, last = reply.error.status, reply.error.kind, as_events([reply])
     await send({"type": "http.response.body", "body": last})
-    return status
+    return status, kind
 
 
 def as_events(values: Iterable[object]) -> bytes:
@@ -191,7 +196,12 @@ DATA_EVENTS = Framing(as_events, b"data: [DONE]\n\n")
 NAMED_EVENTS = Framing(_as_named_events, b"")
 
 
-def error_reply(error: Exception, style: ErrorStyle = OWN_ERRORS, body: bytes = b"") -> Reply:
+def error_reply(error: Exception) -> Reply:
+    return _failed(error, OWN_ERRORS, b"")[0]
+
+
+def _failed(error: Exception, style: ErrorStyle, body: bytes) -> tuple[Reply, str]:
+    """Return an error's reply and its kind."""
     reply, headers = describe(error)
     status, content = style.write(error, reply, body)
-    return Reply(encode(content), headers, status=status)
+    return Reply(encode(content), headers, status=status), reply.error.kind

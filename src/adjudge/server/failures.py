@@ -54,6 +54,11 @@ class Error(msgspec.Struct):
     param: None
     status: int
 
+    @property
+    def kind(self) -> str:
+        """The most exact of its names, which holds nothing of the request."""
+        return self.code or self.type
+
 
 class ErrorReply(msgspec.Struct):
     error: Error
@@ -74,6 +79,8 @@ OWN_ERRORS = ErrorStyle(lambda _, reply, __: (reply.error.status, reply), (Error
 def describe(error: Exception) -> tuple[ErrorReply, Headers]:
     """What is the server's own fault goes to its log: the cause can name its files and hardware."""
     try:
+        if isinstance(error, RequestError | OverloadedError):
+            _log.debug("a request was refused: %s", error)
         return _description(error)
     finally:
         drop_frames(error)

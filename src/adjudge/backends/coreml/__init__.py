@@ -21,6 +21,7 @@ from adjudge.backends.executor import Executor
 from adjudge.backends.self_check import check_against_cpu
 from adjudge.checkpoint.cache import cache_root, fingerprint
 from adjudge.checkpoint.cache_entries import StampedFolder
+from adjudge.checkpoint.cache_origins import note_origin
 from adjudge.checkpoint.location import Location
 from adjudge.errors import DeviceError, SettingError
 from adjudge.plan.ops import Plan
@@ -45,6 +46,7 @@ def open_coreml(
     entry = _cache_entry(description, package)
     was_current = entry.is_current()
     if was_current and location:
+        note_origin(entry.path, location.file or location.folder)
         with suppress(DeviceError):  # perhaps damage that sizes and dates do not show
             return open_compiled(plan, description, entry.path / COMPILED, threads, replicas)
 
@@ -61,6 +63,8 @@ def open_coreml(
     except OSError as error:
         problem = f"the Core ML model cannot be written to {entry.path.parent}: {error.strerror or error}"
         raise DeviceError(f"{problem}; set XDG_CACHE_HOME to another place") from error
+    if location:
+        note_origin(entry.path, location.file or location.folder)
     return open_compiled(plan, description, entry.path / COMPILED, threads, replicas)
 
 

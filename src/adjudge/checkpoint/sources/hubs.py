@@ -62,7 +62,7 @@ class HuggingFace:
             abbreviated = list(folder.glob(f"snapshots/{newest}*")) if _SHORT_COMMIT.fullmatch(str(newest)) else []
             return abbreviated if len(abbreviated) == 1 else [exact]
         # Older snapshots count too: pulling one variant at a new revision must not hide the others.
-        copies = [path for path in folder.glob("snapshots/*") if path.name == newest or not _pin_mark(path).exists()]
+        copies = [path for path in folder.glob("snapshots/*") if path.name == newest or not pin_mark(path).exists()]
         return sorted(copies, key=lambda path: (path.name != newest, -path.stat().st_mtime))
 
     def commit_of(self, repo: str, path: Path) -> str | None:
@@ -144,10 +144,10 @@ class HuggingFace:
         """Keep a copy that only a pin asked for from standing in for the newest, which may be another model."""
         with suppress(OSError):
             if self.revision in (None, "main"):
-                _pin_mark(copy).unlink(missing_ok=True)
+                pin_mark(copy).unlink(missing_ok=True)
             elif not copy.exists():
-                _pin_mark(copy).parent.mkdir(parents=True, exist_ok=True)
-                _pin_mark(copy).touch()
+                pin_mark(copy).parent.mkdir(parents=True, exist_ok=True)
+                pin_mark(copy).touch()
 
     def _names_commit(self, commit: str | None) -> bool:
         """Whether the revision is that commit's id, whole or abbreviated."""
@@ -173,7 +173,8 @@ class HuggingFace:
         return Path(HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
 
 
-def _pin_mark(copy: Path) -> Path:
+def pin_mark(copy: Path) -> Path:
+    """Return the empty file that marks a copy which only a pinned source has asked for."""
     return copy.parent.with_name("adjudge") / f"{copy.name}.pinned"
 
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from adjudge.checkpoint.cache import cache_root, fingerprint
 from adjudge.checkpoint.cache_entries import StampedFolder
+from adjudge.checkpoint.cache_origins import note_origin
 from adjudge.checkpoint.location import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -41,6 +42,7 @@ def merged_folder(adapter: Path, base: Path, family_files: Sequence[str]) -> Pat
     inputs += fingerprint(sorted(base.glob("model*.safetensors*")))
     entry = StampedFolder(folder, "merged.json", _VERSION, inputs)
     if entry.is_current():
+        note_origin(folder, adapter)
         return folder
     Merged(open_weights(base), adapter)  # refuses a wrong base before anything is announced or removed
 
@@ -53,6 +55,7 @@ def merged_folder(adapter: Path, base: Path, family_files: Sequence[str]) -> Pat
     except OSError as error:
         problem = f"{adapter} cannot be merged into {folder.parent}: {error.strerror or error}"
         raise CheckpointError(f"{problem}; set XDG_CACHE_HOME to another place") from error
+    note_origin(folder, adapter)
     return folder
 
 

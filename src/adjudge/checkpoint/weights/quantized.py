@@ -18,6 +18,7 @@ import numpy as np
 
 from adjudge.checkpoint.cache import cache_root, fingerprint
 from adjudge.checkpoint.cache_entries import drafted, locked
+from adjudge.checkpoint.cache_origins import note_origin
 from adjudge.checkpoint.location import MODULES, Location
 from adjudge.checkpoint.weights.formats import FORMATS
 from adjudge.checkpoint.weights.mapping import map_file
@@ -61,6 +62,7 @@ def quantized_copies(location: Location, matrices: Sequence[Tensor]) -> list[Ten
     *starts, end = accumulate(sizes, initial=len(header))
     path = cache_path(location, ".weights")
     content = _intact(path, header, end) or _built(location.name, path, header, end, matrices)
+    note_origin(path, location.file or location.folder)
     return [
         Tensor(
             matrix.name, FORMAT, np.ndarray((len(matrix.data), matrix.shape[1] // BLOCK_VALUES), _BLOCK, content, start)
