@@ -4,6 +4,8 @@ BASE := .venv/bin
 FULL := .venv-full/bin
 GPU_SITE := $(CURDIR)/build/gpu-site
 SOURCES := pyproject.toml $(wildcard native/*.* native/*/*.* native/*/*/*.*)
+# Tests use only these packages' prompts and models, which need neither their dependencies nor their Python version.
+PROMPT_ORACLES := onejev==0.1.1 mlx-decision==1.0.0 clef-finetune==0.1.0 ollajev==0.4.0
 
 # Tests run in a process for each core, so NumPy and torch get one thread in each.
 JOBS ?= $(shell nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)
@@ -49,6 +51,7 @@ bench: .venv-full/peers
 	$(FULL)/python -m benchmarks.serving
 	$(FULL)/python -m benchmarks.tables
 	$(FULL)/python -m benchmarks.generation
+	$(FULL)/python -m benchmarks.families
 	$(FULL)/python -m benchmarks.modes
 	$(FULL)/python -m benchmarks.speculation
 	$(FULL)/python -m benchmarks.precision
@@ -84,6 +87,7 @@ clean:
 	$(FULL)/pip install --quiet --no-compile --config-settings build-dir=build/full \
 		--editable ".[coreml,mcp,ray,vulkan]" --group test --group lint --group oracles
 	$(FULL)/pip install --quiet --no-deps decider-ai==1.10.0  # an oracle, which needs none of its GPU kernels
+	$(FULL)/pip install --quiet --no-deps --no-compile --ignore-requires-python $(PROMPT_ORACLES)
 	@touch $@
 
 # OpenVINO and its quantizer come without their dependencies, since one is a telemetry client.

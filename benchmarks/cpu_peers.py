@@ -71,11 +71,19 @@ def open_llama_server(checkpoint: Path, threads: int, stack: ExitStack) -> Engin
     path = checkpoint.with_name(f"{checkpoint.name}-Q8_0.gguf")
     if not path.exists():
         llama_cpp.convert(checkpoint, path.with_suffix(".draft"), "q8_0", split="modern-bert").rename(path)
+    flags = ["-np", 5, "-c", 4096, "-b", 2048, "-ub", 2048]  # so that a request's questions are one batch
+    answer = serve_llama(path, threads, flags, stack)
+    return lambda states, questions: [answer(state, questions) for state in states]
+
+
+def serve_llama(
+    path: Path, threads: int, options: list[object], stack: ExitStack
+) -> Callable[[Any, dict[str, Any]], dict[str, Any]]:
+    """Start llama-server on a decision GGUF, and return a function that posts a state and questions to it."""
     with socket.create_server((HOST, 0)) as free:
         port = free.getsockname()[1]
     flags = ["-m", path, "-t", threads, "--host", HOST, "--port", port, "--offline", "--poll", 0, "--cache-ram", 0]
-    flags += ["-np", 5, "-c", 4096, "-b", 2048, "-ub", 2048]  # so that a request's questions are one batch
-    command = [llama_cpp.tool("llama-server"), *map(str, flags)]
+    command = [llama_cpp.tool("llama-server"), *map(str, flags + options)]
     server = stack.enter_context(subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL))
     stack.callback(server.terminate)
     client = stack.enter_context(httpx.Client(base_url=f"http://{HOST}:{port}", timeout=600, trust_env=False))
@@ -89,7 +97,7 @@ def open_llama_server(checkpoint: Path, threads: int, stack: ExitStack) -> Engin
         return client.post("/v1/systemone", json={"state": state, "questions": questions}).raise_for_status().json()
 
     wait_until(is_ready, 300)
-    return lambda states, questions: [answer(state, questions) for state in states]
+    return answer
 
 
 def _engine(agent: Any) -> Engine:

@@ -175,9 +175,9 @@ def test_a_cached_draft_does_not_stand_for_its_model(mirror, draft):
 
 
 def test_a_copy_without_the_file_of_an_unknown_family_is_refused_offline_too(mirror, go_offline):
-    mirror.repos["o/base"]["joint_head_config.json"] = b"{}"
-    cache_by_file(mirror, "o/base", "joint_head_config.json")
+    mirror.repos["o/base"]["schema_config.json"] = b"{}"
+    cache_by_file(mirror, "o/base", "schema_config.json")
     for _ in range(2):
-        with refused(CheckpointError, "Clef"):
+        with refused(CheckpointError, "Nimble"):
             find("o/base")
         go_offline()

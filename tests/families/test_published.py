@@ -54,7 +54,9 @@ def test_the_printed_answers_are_reproduced(multilingual, state, questions, prin
             assert ours[field] == pytest.approx(value, abs=1e-4 + 5e-5), field  # the printed numbers are rounded
 
 
-@pytest.mark.parametrize("source", ["Mapika/decider-0.8b", "jaredpalmer/kev-0.8b", "Qwen/Qwen3.5-0.8B"])
+@pytest.mark.parametrize(
+    "source", ["Mapika/decider-0.8b", "jaredpalmer/kev-0.8b", "Qwen/Qwen3.5-0.8B", "baselabs/joey-1", "vllm-sr/d3-edge"]
+)
 def test_a_published_decoder_answers_plain_questions(source):
     try:
         model = adjudge.load(source, device="cpu")

@@ -92,7 +92,7 @@ def random_decoder(
     (folder / "config.json").write_text(json.dumps(settings, indent=1))
     write_tokenizer(folder, template)
     tensors = {}
-    for name, shape in _shapes(architecture, settings):
+    for name, shape in tensor_shapes(architecture, settings):
         values = _random(rng, name, shape)
         if architecture.startswith("qwen3_5") and name.endswith("norm.weight") and "linear_attn" not in name:
             values -= 1  # the model adds it back
@@ -192,7 +192,7 @@ def _stored(name, values, dtype):
     return {name: (dtype, values.astype({"F32": np.float32, "F16": np.float16}[dtype]))}
 
 
-def _shapes(architecture, config):
+def tensor_shapes(architecture, config):
     width = config["hidden_size"]
     yield "model.embed_tokens.weight", (config["vocab_size"], width)
     for i in range(config["num_hidden_layers"]):

@@ -10,7 +10,9 @@ import adjudge
 from adjudge.checkpoint.location import Location
 from adjudge.checkpoint.sources import identity
 from adjudge.families.family import Family
+from adjudge.families.joint import JointFamily
 from tests.decisions.helpers import ask
+from tests.families.qwen_models import random_model
 from tests.server.process import Server
 from tests.support import commands
 from tests.support.decoders import random_decoder
@@ -195,3 +197,15 @@ def test_each_version_still_fits_its_questions(smallest, oracle, monkeypatch, sa
 def test_a_newer_or_damaged_file_is_refused(smallest, tmp_path, old, new, cause):
     with pytest.raises(adjudge.FileError, match=cause):
         adjudge.load(smallest, calibration=write(tmp_path / "fit.json", SAMPLE.read_text().replace(old, new)))
+
+
+@pytest.mark.full
+def test_a_joint_family_is_fitted_on_all_its_questions_even_where_a_row_lacks_a_label(run, monkeypatch):
+    folder, counts, build = random_model(Path("model"), "pplx-decider-v1.2"), [], JointFamily._joint_prompt
+    monkeypatch.setattr(JointFamily, "_joint_prompt", lambda *given: counts.append(len(given[1])) or build(*given))
+    rows = [[f"ticket {i}", "billing" * (i % 2), "yes" * (1 - i % 2)] for i in range(40)]
+    write("in.csv", [["text", "team", "refund"], *rows])
+    run("calibrate", "in.csv", "--max-error", "0.3", "--output", "fit.json", model=folder)
+    assert counts.count(len(QUESTIONS)) == len(rows)
+    with adjudge.load(folder, device="cpu", calibration="fit.json") as model:
+        assert all(answer.review is not None for answer in model.decide("ticket", QUESTIONS).answers.values())

@@ -9,6 +9,8 @@ ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 DECIDER_CONFIG = "decider_config.json"
 KEV_HEAD = "head.pt"
+BASE_LABS_READOUT = "readout.json"
+BASE_LABS_TEMPERATURES = "calibration.json"
 TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 WORDPIECE_FILES = ("vocab.txt",)  # older folders have these, or the next, in place of TOKENIZER
@@ -22,6 +24,11 @@ SPECIAL_TOKENS = "special_tokens_map.json"
 TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 TOKENIZER_EXTRAS = (TOKENIZER_CONFIG, SPECIAL_TOKENS, GENERATION_CONFIG, *TEMPLATE_FILES.values())
 GGUF_TOKENIZER_FILES = (TOKENIZER, TOKENIZER_CONFIG, TEMPLATE_FILES["default"])
+# The files that tell a family whose GGUFs may name none, each with what else must come along with such a GGUF.
+GGUF_COMPANIONS = {
+    DECIDER_CONFIG: GGUF_TOKENIZER_FILES,
+    BASE_LABS_READOUT: (TRANSFORMERS_CONFIG, BASE_LABS_TEMPERATURES),
+}
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from adjudge.checkpoint.weights.safetensors import open_weights
 from adjudge.conversion.comparison import Comparison, compare
 from adjudge.conversion.output import require_place, scratch_beside
 from adjudge.conversion.settings import gguf_settings
-from adjudge.conversion.tensors import gguf_tensors
+from adjudge.conversion.tensors import Output, gguf_tensors
 from adjudge.conversion.tokens import gguf_vocabulary
 from adjudge.conversion.writer import WriteProgress, write_gguf
 from adjudge.errors import CheckpointError, SettingError, quote
@@ -66,7 +66,10 @@ def _write(file: Path, source: Location, weights: Merged, kind: str, progress: W
     config = family.decoder.config
     metadata = {"general.name": source.name.encode(errors="replace").decode()} | gguf_settings(config)
     metadata |= family.gguf_metadata() | gguf_vocabulary(family.tokenizer, config.vocab_size)
-    write_gguf(file, config.gguf_architecture, metadata, list(gguf_tensors(config, weights)), kind, progress)
+    head = [
+        Output(name, each.shape, [each.to_float32()], quantized=False) for name, each in family.gguf_tensors().items()
+    ]
+    write_gguf(file, config.gguf_architecture, metadata, [*gguf_tensors(config, weights), *head], kind, progress)
 
 
 def _vet(folder: Path) -> None:

@@ -29,6 +29,7 @@ class Output:
     name: str
     shape: tuple[int, ...]
     pieces: Iterable[Floats]  # whole rows, in order. Each is computed when it is reached, once
+    quantized: bool = True  # whether it may be
 
 
 def gguf_tensors(config: DecoderConfig, weights: Merged) -> Iterator[Output]:

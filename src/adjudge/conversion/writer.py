@@ -63,7 +63,7 @@ def write_gguf(
 def _format(tensor: Output, kind: str) -> str:
     if len(tensor.shape) == 1 or tensor.name.endswith(_EXACT):
         return "F32"
-    if kind == "F16" or tensor.shape[-1] % FORMATS[kind].block_values:
+    if kind == "F16" or not tensor.quantized or tensor.shape[-1] % FORMATS[kind].block_values:
         return "F16"
     return "Q8_0" if tensor.name in _VOCABULARY_TABLES else kind
 

@@ -1,6 +1,7 @@
 """Content (a state, instructions or a description) as the text that a model reads."""
 
 import json
+from typing import Any
 
 from adjudge.decisions.strict_json import MAX_DEPTH
 from adjudge.decisions.values import plain, plain_content
@@ -16,6 +17,31 @@ class Structured(str):
     """The JSON of content that was not a string, for the families that spell such content their own way."""
 
     __slots__ = ()
+
+
+class Blank(str):
+    """A description that was given as the empty string. Some families show it, unlike one that was left out."""
+
+    __slots__ = ()
+
+
+class Null(str):
+    """A noul's description that was given as null. Clef gives a default only to one that was left out."""
+
+    __slots__ = ()
+
+
+class Implied(str):
+    """The id that stands for instructions which were left out. Some families have words of their own for that."""
+
+    __slots__ = ()
+
+
+def as_given(text: str) -> Any:
+    """Return the JSON value that a text was made from."""
+    if isinstance(text, Structured):
+        return json.loads(text)
+    return None if isinstance(text, Null | Implied) or not (text or isinstance(text, Blank)) else str(text)
 
 
 def as_content(content: object, where: str) -> str:

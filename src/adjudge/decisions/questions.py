@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args
 
 import msgspec
 
-from adjudge.decisions.content import as_content, as_text
+from adjudge.decisions.content import Blank, Implied, Null, as_content, as_given, as_text
 from adjudge.decisions.keys import CRITERIA_NAMES, INSTRUCTIONS_NAMES, refuse_misnamed, unknown_keys
 from adjudge.decisions.values import plain
 from adjudge.errors import RequestError, quote
@@ -30,6 +30,11 @@ class Option(msgspec.Struct, frozen=True):
     @property
     def text(self) -> str:
         return f"{self.label}: {self.description}" if self.description else self.label
+
+    @property
+    def is_described(self) -> bool:
+        """Whether the caller gave a description, even an empty one."""
+        return bool(self.description) or isinstance(self.description, Blank | Null)
 
 
 _PLAIN_NOUL = tuple(Option(key, key, "") for key in _NOUL_KEYS)
@@ -79,17 +84,19 @@ def parse_question(question_id: str, definition: object) -> Question:
 
 def definition_of(question: Question) -> dict[str, Any]:
     """Return a System One form, in JSON's types, from which `parse_question` makes the same question."""
-    definition: dict[str, Any] = {"type": question.type, "instructions": question.instructions}
+    definition: dict[str, Any] = {"type": question.type}
+    if not isinstance(question.instructions, Implied):
+        definition["instructions"] = as_given(question.instructions)
     options = question.options
     if question.type == "noul":
-        if any(option.description for option in options):
-            definition["criteria"] = {option.key: option.description for option in options if option.description}
+        if any(option.is_described for option in options):
+            definition["criteria"] = {each.key: as_given(each.description) for each in options if each.is_described}
         if any(option.label != option.key for option in options):
             definition["labels"] = {option.key: option.label for option in options}
     elif question.type == "score":
-        definition["criteria"] = [option.description for option in options]
-    elif any(option.description for option in options):
-        definition["criteria"] = {option.label: option.description or None for option in options}
+        definition["criteria"] = [as_given(option.description) for option in options]
+    elif any(option.is_described for option in options):
+        definition["criteria"] = {option.label: as_given(option.description) for option in options}
     else:  # only a boolean's key differs from its label
         definition["criteria"] = [each.label if each.key == each.label else each.key == "true" for each in options]
     if question.order:
@@ -114,7 +121,7 @@ def question_warnings(question_id: str, definition: Mapping[Any, Any]) -> list[s
 
 def _instructions(content: object, question_id: str) -> str:
     if content is None:
-        return question_id
+        return Implied(question_id)
     text = as_content(content, '"instructions"')
     if not text.strip() or (isinstance(content, dict | list | tuple) and not content):
         raise RequestError('"instructions" is empty; write the question there, or leave it out to use the id')
@@ -122,7 +129,7 @@ def _instructions(content: object, question_id: str) -> str:
 
 
 def _description(content: object) -> str:
-    return "" if plain(content) is None else as_content(content, "a description")
+    return "" if plain(content) is None else (as_content(content, "a description") or Blank())
 
 
 def _choice_options(criteria: object) -> tuple[Option, ...]:
@@ -149,7 +156,8 @@ def _score_options(criteria: object) -> tuple[Option, ...]:
         raise RequestError('"criteria" must be a list of at least one level, the lowest first')
     if any(plain(level) is None for level in criteria):
         raise RequestError("a level is null; describe each one")
-    return tuple(Option(str(i), f"level {i}", as_content(level, "a level")) for i, level in enumerate(criteria))
+    texts = [as_content(level, "a level") or Blank() for level in criteria]
+    return tuple(Option(str(i), f"level {i}", text) for i, text in enumerate(texts))
 
 
 def _noul_options(criteria: Any, labels: Any) -> tuple[Option, ...]:
@@ -158,7 +166,9 @@ def _noul_options(criteria: Any, labels: Any) -> tuple[Option, ...]:
     criteria = {} if criteria is None else criteria
     if not isinstance(criteria, Mapping) or any(_noul_key(key) not in _NOUL_KEYS for key in criteria):
         raise RequestError('"criteria" of a noul must be an object that describes "true", "false" or both, or absent')
-    descriptions = {_noul_key(key): _description(content) for key, content in criteria.items()}
+    descriptions = {
+        _noul_key(key): Null() if plain(content) is None else _description(content) for key, content in criteria.items()
+    }
     if len(descriptions) < len(criteria):
         raise RequestError('"criteria" has "true" or "false" twice, in different letter case; keep one')
     words = _NOUL_KEYS if labels is None else _noul_words(labels)

@@ -2,7 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
@@ -28,6 +29,9 @@ LEFT_OUT = -1e30  # the logit of an option that a model was not shown
 class State(msgspec.Struct, frozen=True):
     ids: Ids
     keeps_end: bool
+    # For a family that asks a request's questions together: all of them, and what builds each one's prompt.
+    questions: tuple[Question, ...] = ()
+    prompts: dict[Question, Callable[[], "Prompt"]] = {}
 
     def fitted(self, room: int) -> Ids:
         """Return as many of its tokens as fit the room."""
@@ -35,7 +39,7 @@ class State(msgspec.Struct, frozen=True):
 
 
 class Prompt(msgspec.Struct, frozen=True):
-    """One question's sequences."""
+    """One question's sequences. Questions that are asked together have the same prompt."""
 
     sequences: Sequence[TokenSequence]
     cut: Cut = NO_CUT
@@ -63,6 +67,7 @@ class Family(ABC):
     name: ClassVar[str]
     files: ClassVar[tuple[str, ...]] = ()  # its own, beside the usual configs, tokenizer and weights
     gguf_names: ClassVar[tuple[StatedFamily, ...]] = ()  # by which a GGUF says that it is of this family
+    has_heavy_readout: ClassVar[bool] = False  # whether `read` takes too long for an event loop
 
     # The constructor sets these.
     tokenizer: Tokenizer
@@ -112,7 +117,8 @@ class Family(ABC):
 
     @cached_property
     def digest(self) -> str:
-        return model_digest(self.location)
+        own = tuple(name for name in self.location.family_files if name in self.files)
+        return model_digest(replace(self.location, family_files=own))
 
 
 class EncoderFamily(Family):

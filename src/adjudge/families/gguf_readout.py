@@ -1,20 +1,24 @@
 """How a GGUF names its family and stores that family's readout.
 
 llama.cpp refuses a tensor that it does not know, so adjudge puts all of a readout in metadata. Under
-`adjudge.decision.` are `version`, `family`, `settings` (JSON) and any float arrays of the family's own.
+`adjudge.decision.` are `version`, `family`, `settings` (JSON) and any float arrays of the family's own. Only
+Clef's head is too large for that, and is tensors under the names that llama.cpp gives them.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
+from adjudge.checkpoint.config import Positive
 from adjudge.checkpoint.weights.gguf import Gguf, read_gguf
+from adjudge.decisions.questions import QUESTION_TYPES, QuestionType
 from adjudge.errors import CheckpointError, first_line, quote
 
 StatedFamily = tuple[Literal["adjudge", "llama.cpp"], str]  # whose converter wrote the file, and the family's name
+Temperatures = Annotated[dict[QuestionType, Positive], msgspec.Meta(min_length=len(QUESTION_TYPES))]
 
 _PREFIX = "adjudge.decision."
 _VERSION = 1
@@ -50,6 +54,21 @@ def stored_readout(gguf: Gguf) -> dict[str, Any]:
 def readout_metadata(family: str, settings: object, **arrays: list[float]) -> dict[str, Any]:
     values = {"version": _VERSION, "family": family, "settings": msgspec.json.encode(settings).decode(), **arrays}
     return {_PREFIX + key: value for key, value in values.items()}
+
+
+def stated_temperatures(gguf: Gguf) -> Temperatures:
+    """Return the temperature that llama.cpp's metadata gives each type of question."""
+    stated = metadata_under(gguf, f"{llama_cpp_prefix(gguf)}temperature.")
+    temperatures: Temperatures = msgspec.convert(dict.fromkeys(QUESTION_TYPES, 1.0) | stated, Temperatures)
+    return temperatures
+
+
+def require_template(gguf: Gguf, family: str, *phrases: str) -> None:
+    """Raise unless llama.cpp's template has these phrases. One type of its files can have several prompts."""
+    template = str(gguf.metadata.get("tokenizer.chat_template.systemone", ""))
+    for phrase in phrases:
+        if phrase not in template:
+            raise ValueError(f"its prompt is not {family}'s, since its systemone template lacks {quote(phrase, 40)}")
 
 
 def llama_cpp_prefix(gguf: Gguf) -> str:

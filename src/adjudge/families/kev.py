@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -24,19 +24,16 @@ from adjudge.errors import CheckpointError, RequestError
 from adjudge.families.causal import CausalFamily, Ending, shown_options
 from adjudge.families.family import Reading, in_callers_order
 from adjudge.families.gguf_readout import (
-    llama_cpp_prefix,
-    metadata_under,
+    Temperatures,
     reading_readout,
     readout_metadata,
+    stated_temperatures,
     stored_readout,
 )
 from adjudge.plan.batch import Outputs
 
 _MARKERS = ("<|fim_prefix|>", "<|fim_middle|>", "<|box_start|>", "<|box_end|>", "<|fim_suffix|>")
 _MARKER_LIKE = re.compile(r"<\|(\w+)\|>", re.ASCII)
-
-
-_Temperatures = Annotated[dict[QuestionType, Positive], msgspec.Meta(min_length=len(QUESTION_TYPES))]
 
 
 class _HeadFile(msgspec.Struct):
@@ -69,6 +66,7 @@ class Kev(CausalFamily):
     name = "kev"
     files = (KEV_HEAD,)
     gguf_names = (("adjudge", "kev"), ("llama.cpp", "kev"))
+    gguf_head = ("cls.output.*",)
     usual_max_len = 8_192
 
     def __init__(self, location: Location, literal_text: bool) -> None:
@@ -124,12 +122,6 @@ class Kev(CausalFamily):
         """Tokenize a caller's text so that it cannot forge a marker."""
         return super()._encode(_MARKER_LIKE.sub(r"<¦\1¦>", text))
 
-    def _marker(self, text: str) -> int:
-        token = self.tokenizer.token_id(text)
-        if token is None:
-            raise CheckpointError(f"{self.tokenizer.path} does not match a Kev model: it lacks the token {text}")
-        return token
-
 
 def _pickled_head(path: Path) -> PointerHead:
     stored = msgspec.convert(read_pickle(path), _HeadFile)
@@ -144,14 +136,13 @@ def _gguf_head(gguf: Gguf) -> PointerHead:
     """Read the head from adjudge's metadata, or else from the one classifier that llama.cpp's converter makes of it."""
     stored = stored_readout(gguf)
     if not stored:
-        stated = metadata_under(gguf, f"{llama_cpp_prefix(gguf)}temperature.")
-        temperatures = msgspec.convert(dict.fromkeys(QUESTION_TYPES, 1.0) | stated, _Temperatures)
+        temperatures = stated_temperatures(gguf)
         weight, bias = (_floats(gguf.weights.tensors, f"cls.output.{part}") for part in ("weight", "bias"))
         return PointerHead(weight, bias, temperatures)
     if not all(isinstance(stored.get(part), list | np.ndarray) and len(stored[part]) for part in ("weight", "bias")):
         raise ValueError("its head is missing")
     weight, bias = np.array(stored["weight"], np.float32), np.array(stored["bias"], np.float32)
-    return PointerHead(weight.reshape(len(bias), -1), bias, msgspec.json.decode(stored["settings"], type=_Temperatures))
+    return PointerHead(weight.reshape(len(bias), -1), bias, msgspec.json.decode(stored["settings"], type=Temperatures))
 
 
 def _floats(tensors: Mapping[str, Any], name: str) -> Floats:

@@ -5,8 +5,11 @@ from pathlib import Path
 from adjudge.checkpoint.location import Location
 from adjudge.checkpoint.sources.catalog import Catalog
 from adjudge.errors import CheckpointError, quote
+from adjudge.families.base_labs import BaseLabs
 from adjudge.families.chat import ChatModel
 from adjudge.families.classifier import Classifier
+from adjudge.families.clef import Clef
+from adjudge.families.code_readout import D3, PplxDecider12, PplxDecider13
 from adjudge.families.decider import DeciderFamily
 from adjudge.families.embedder import Embedder
 from adjudge.families.family import EncoderFamily, Family
@@ -20,6 +23,11 @@ from adjudge.families.reranker import Reranker
 FAMILIES: list[type[Family]] = [
     Kev,
     DeciderFamily,
+    BaseLabs,
+    D3,
+    PplxDecider12,
+    PplxDecider13,
+    Clef,
     ChatModel,
     Laya,
     Embedder,

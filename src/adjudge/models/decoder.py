@@ -21,13 +21,13 @@ from adjudge.models.decoders.config import DecoderConfig
 from adjudge.models.decoders.gguf_names import ROPE_DIVISORS, gguf_name
 from adjudge.models.decoders.gguf_tensors import separate_tensors
 from adjudge.models.decoders.scope import DecoderScope
-from adjudge.plan.ops import Plan
+from adjudge.plan.ops import Plan, Value
 from adjudge.plan.trace import Trace
 
-# What stands for `model.` in a text model, a multimodal one, and a backbone that was saved without its head.
-_PREFIXES = ("model.", "model.language_model.", "")
+# What stands for `model.` in a text model, a multimodal one, and the backbones of both, saved without a head.
+_PREFIXES = ("model.", "model.language_model.", "", "language_model.")
 # Vision, multi-token prediction, tables that older versions of transformers saved, and the scales of FP8 activations.
-_UNUSED = ("model.visual.*", "v.*", "mm.*", "mtp.*", "*.rotary_emb.inv_freq", "*.input_scale")
+_UNUSED = ("model.visual.*", "visual.*", "v.*", "mm.*", "mtp.*", "*.rotary_emb.inv_freq", "*.input_scale")
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,10 +36,11 @@ class Decoder:
     weights: Weights
     gguf: bool
     readout: tuple[str, ...] = ()  # globs of the tensors that a decision model applies to the hidden states
+    causal: bool = True  # otherwise its softmax layers see whole blocks
 
     def __post_init__(self) -> None:
         """Tracing takes every tensor with the shape that the config implies."""
-        self.plan(1, head=bool(self._prefix))
+        self.plan(1, head=self._has_head)
         layer = "blk" if self.gguf else self.stored_name("model.layers")
         extra = range(self.layers, self.layers + self.config.num_nextn_predict_layers)
         self.weights.refuse_leftovers([*_UNUSED, *self.readout, *(f"{layer}.{i}.*" for i in extra)])
@@ -72,7 +73,7 @@ class Decoder:
     @property
     def head(self) -> Tensor:
         """[vocabulary, hidden_size]"""
-        if not self._prefix:
+        if not self._has_head:
             raise CheckpointError(
                 f"{self.weights.path} is a backbone without a head; if it is Kev's, its {KEV_HEAD} is missing, and "
                 "otherwise use the checkpoint that has the language model's head"
@@ -81,15 +82,23 @@ class Decoder:
 
     def plan(self, context: int, head: bool = True) -> Plan:
         """One output: [selected, vocabulary], or the hidden states after the final norm."""
+        trace, x = self.backbone(context)
+        return trace.plan(trace.linear(x, self.head) if head else x)
+
+    def backbone(self, context: int) -> tuple[Trace, Value]:
+        """Return a trace up to the final norm, and the selected tokens' hidden states in it."""
         scope = self._scope(context)
-        x = hidden_states(scope, self.config)
-        return scope.trace.plan(scope.trace.linear(x, self.head) if head else x)
+        return scope.trace, hidden_states(scope, self.config)
 
     def stored_name(self, name: str) -> str:
         """What the file calls the tensor that a text-only model in transformers calls `name`."""
         if self.gguf:
             return gguf_name(self.config.gguf_architecture, name)
         return self._prefix + name.removeprefix("model.") if name.startswith("model.") else name
+
+    @property
+    def _has_head(self) -> bool:
+        return self._prefix.startswith("model.")
 
     @cached_property
     def _prefix(self) -> str:
@@ -104,7 +113,9 @@ class Decoder:
                 raise damaged(self.weights.path, f"{ROPE_DIVISORS} is not all positive")
             frequencies /= divisors
         table = rotations(frequencies, context, rope.gain)
-        return DecoderScope(Trace(), self.weights, stored_name=self.stored_name, gguf=self.gguf, rope=table)
+        return DecoderScope(
+            Trace(), self.weights, stored_name=self.stored_name, gguf=self.gguf, rope=table, causal=self.causal
+        )
 
 
 def is_decoder(location: Location) -> bool:
@@ -124,10 +135,11 @@ def check_decoder_config(folder: Path) -> None:
     from_json(folder / TRANSFORMERS_CONFIG)
 
 
-def open_decoder(location: Location) -> Decoder:
+def open_decoder(location: Location, causal: bool = True, readout: tuple[str, ...] = ()) -> Decoder:
+    """`readout` has globs of the tensors that a GGUF may hold for a decision model's head."""
     if location.file:
         gguf = read_gguf(location.file)
-        config = from_gguf(gguf)
-        decides = f"{config.gguf_architecture}.decision.type" in gguf.metadata
-        return Decoder(config, separate_tensors(gguf.weights, config), gguf=True, readout=("cls.output.*",) * decides)
-    return Decoder(from_json(location.folder / TRANSFORMERS_CONFIG), open_weights(location.folder), gguf=False)
+        config = from_gguf(gguf, causal)
+        return Decoder(config, separate_tensors(gguf.weights, config), True, readout, causal)
+    config = from_json(location.folder / TRANSFORMERS_CONFIG)
+    return Decoder(config, open_weights(location.folder), gguf=False, causal=causal)

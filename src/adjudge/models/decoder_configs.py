@@ -17,6 +17,8 @@ from adjudge.models.decoders.gguf_names import FIELD_KEYS, GATING_FUNCTIONS, ROP
 
 # Keys that say what to do with a model's output, and nothing about how to compute it.
 _READOUT_KEYS = ("decision.", "pooling_type", "embedding_length_out")
+# llama.cpp's name for a Qwen3.5 that has Clef's head, and a key of that head.
+_CLEF, _CLEF_KEY = "clef", "clef.attention.layer_norm_epsilon"
 # Ollama keeps the vision tower in the model's file, and puts the architecture's name before other tools' keys.
 _OLLAMA_KEYS = ("vision.", "vision_", "image_token_id", "mrope_sections", "rope.mrope_", "split.", "quantize.")
 
@@ -40,11 +42,15 @@ def from_json(path: Path) -> DecoderConfig:
         raise _unusable(path, first_line(error)) from error
 
 
-def from_gguf(gguf: Gguf) -> DecoderConfig:
-    architecture = _choose(gguf.path, gguf.metadata.get("general.architecture"), gguf_architectures())
-    prefix, fields = f"{architecture.gguf_architecture}.", architecture.__struct_fields__
+def from_gguf(gguf: Gguf, causal: bool = True) -> DecoderConfig:
+    """Unless `causal`, the file may say that its attention is not."""
+    name = gguf.metadata.get("general.architecture")
+    architecture = _choose(gguf.path, "qwen35" if name == _CLEF else name, gguf_architectures())
+    prefix, fields = f"{name}.", architecture.__struct_fields__
     try:
         settings = _settings(gguf, prefix)
+        if not causal:
+            settings.pop("is_causal", None)
         if "v_head_dim" not in fields and settings.get("v_head_dim") == settings.get("head_dim"):
             settings.pop("v_head_dim", None)
         architecture.adapt_gguf(settings)
@@ -77,7 +83,7 @@ def _settings(gguf: Gguf, prefix: str) -> dict[str, Any]:
         if key.startswith("prism.hadamard."):
             raise ValueError("its weights need a Hadamard rotation (prism.hadamard); use another file of the model")
         name = key.removeprefix(prefix)
-        if name == key or name.startswith(_READOUT_KEYS + _OLLAMA_KEYS):
+        if key in (name, _CLEF_KEY) or name.startswith(_READOUT_KEYS + _OLLAMA_KEYS):
             continue
         if name in ROPE_SETTINGS:
             rope[ROPE_SETTINGS[name]] = _plain(key, gguf.metadata[key])

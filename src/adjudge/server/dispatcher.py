@@ -77,6 +77,7 @@ class Dispatcher:
                 await job.ending(loop)
             ended = time.perf_counter()
             started = min([job.started for job in jobs if job.started], default=ended)
+            heavy = heavy or any(each.is_heavy for each in prepared)
             return Outcome(await self._finishing(heavy, entries, whole), started - queued, ended - started)
         except BaseException:
             for job in jobs:

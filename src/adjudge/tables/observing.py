@@ -11,6 +11,7 @@ from adjudge.decisions.request import Request
 from adjudge.decisions.results import Answer
 from adjudge.errors import FileError, RequestError
 from adjudge.families.family import Reading
+from adjudge.families.joint import JointFamily
 from adjudge.tables.inputs import Inputs
 from adjudge.tables.labels import Labelled
 from adjudge.tables.stream import check_questions, chosen, decided
@@ -49,7 +50,9 @@ def observe(
 
     def request(row: Labelled) -> Request:
         extra = [twins[each] for each in row.labels if each in twins and row.record.number in reordered]
-        return inputs.request(row.record, (*row.labels, *extra))
+        # A joint family's answers depend on each other's questions, so it is asked what it will be asked in use.
+        asked = inputs.questions if isinstance(model.family, JointFamily) else row.labels
+        return inputs.request(row.record, (*asked, *extra))
 
     with closing(decided(model, rows, request, lambda done: progress(done, len(rows)))) as stream:
         for row, decision in stream:

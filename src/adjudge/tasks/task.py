@@ -22,6 +22,11 @@ class Prepared:
     job: Job
     tokens: int  # in all its sequences
 
+    @property
+    def is_heavy(self) -> bool:
+        """Whether `finish` takes too long for an event loop."""
+        return len(self.job.sequences) > _HEAVY_SEQUENCES
+
 
 RequestT = TypeVar("RequestT")
 PreparedT = TypeVar("PreparedT", bound=Prepared)
@@ -60,6 +65,6 @@ class Task(ABC, Generic[RequestT, PreparedT, ResultT]):
     async def afinish(self, prepared: PreparedT) -> ResultT:
         """`finish`, without blocking the event loop. Cancelling the asyncio task cancels the job."""
         await prepared.job.wait()
-        if len(prepared.job.sequences) > _HEAVY_SEQUENCES:
+        if prepared.is_heavy:
             return await asyncio.to_thread(self.finish, prepared)
         return self.finish(prepared)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from adjudge.checkpoint.config import read_config, read_file
-from adjudge.checkpoint.location import DECIDER_CONFIG, LAYA_CONFIG, MODULES, SENTENCE_CONFIG, TRANSFORMERS_CONFIG
+from adjudge.checkpoint.location import GGUF_COMPANIONS, LAYA_CONFIG, MODULES, SENTENCE_CONFIG, TRANSFORMERS_CONFIG
 from adjudge.checkpoint.sentence_modules import unnumbered_module_files
 from adjudge.checkpoint.sources.catalog import Catalog
 from adjudge.checkpoint.sources.hubs import Hub
@@ -53,7 +53,8 @@ class Wanted:
         if LAYA_CONFIG in names:
             self._require(listing, needed)
         if names & {LAYA_CONFIG, TRANSFORMERS_CONFIG, MODULES}:
-            configs = [name for name in small if name.endswith(("config.json", MODULES, SENTENCE_CONFIG))]
+            telling = ("config.json", MODULES, SENTENCE_CONFIG, *self.catalog.family_files)
+            configs = [name for name in small if name.endswith(telling)]
             folder = self._fetch(listing, configs) / model
             refuse_by_config(self.repo, folder, names, self.catalog)
             self.catalog.vet(folder)
@@ -105,8 +106,9 @@ def placed(root: Path, model: str, files: list[str]) -> Path:
         for name in files:
             if "/" not in name:
                 write_if_possible(path.with_name(name), read_file(root / name))
-        if DECIDER_CONFIG in files and not path.with_name(DECIDER_CONFIG).exists():
-            raise CheckpointError(f"{path} needs a copy of {DECIDER_CONFIG} beside it; make that folder writable")
+        for sign in GGUF_COMPANIONS:
+            if sign in files and not path.with_name(sign).exists():
+                raise CheckpointError(f"{path} needs a copy of {sign} beside it; make that folder writable")
     return path
 
 

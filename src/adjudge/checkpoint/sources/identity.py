@@ -3,7 +3,7 @@
 import hashlib
 
 from adjudge.checkpoint.cache import file_digest
-from adjudge.checkpoint.location import Location
+from adjudge.checkpoint.location import BASE_LABS_READOUT, GGUF_COMPANIONS, Location
 from adjudge.checkpoint.sentence_modules import unnumbered_module_files
 from adjudge.checkpoint.sources.layout import needed_files
 from adjudge.checkpoint.weights.gguf import part_names
@@ -15,6 +15,8 @@ def model_digest(location: Location) -> str:
     folder = location.folder
     if location.file:
         names = [*part_names(location.file.name), *location.family_files]
+        if BASE_LABS_READOUT in names and (folder / BASE_LABS_READOUT).exists():
+            names += GGUF_COMPANIONS[BASE_LABS_READOUT]
     else:
         present = [path.relative_to(folder).as_posix() for pattern in ("*", "*/*") for path in folder.glob(pattern)]
         names = needed_files(present, "", location.family_files)

@@ -8,9 +8,10 @@ from adjudge.checkpoint.location import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     ADDED_TOKENS,
+    BASE_LABS_READOUT,
+    BASE_LABS_TEMPERATURES,
     BPE_FILES,
-    DECIDER_CONFIG,
-    GGUF_TOKENIZER_FILES,
+    GGUF_COMPANIONS,
     LAYA_CONFIG,
     MODULES,
     PICKLED_WEIGHTS,
@@ -47,6 +48,8 @@ def needed_files(present: Collection[str], subfolder: str, family_files: Collect
     names = names_under(present, subfolder)
     weights = SHARD_INDEX if SHARD_INDEX in names and SINGLE_FILE not in names else SINGLE_FILE
     optional = [name for name in (*TOKENIZER_EXTRAS, *family_files) if name in names]
+    if BASE_LABS_READOUT in optional:  # any other model's file of that name is a user's own
+        optional += names & {BASE_LABS_TEMPERATURES}
     if LAYA_CONFIG in names:
         needed = [*_LAYA_FILES, weights]
     elif is_adapter(names):
@@ -124,14 +127,15 @@ def pick_gguf(where: str, present: Collection[str], wanted: str | None) -> list[
 
 
 def gguf_files(first: str, present: Collection[str]) -> list[str]:
-    """A GGUF's parts and, for a decider, its config and the tokenizer that it was trained with.
+    """A GGUF's parts and the files of its family, such as a decider's config and the tokenizer it was trained with.
 
     Those lie beside it, or at the root if each quantization has a folder.
     """
     for folder in PurePosixPath(first).parent, PurePosixPath():
-        if (folder / DECIDER_CONFIG).as_posix() in present:
-            beside = [(folder / name).as_posix() for name in (DECIDER_CONFIG, *GGUF_TOKENIZER_FILES)]
-            return part_names(first) + [name for name in beside if name in present]
+        for sign, companions in GGUF_COMPANIONS.items():
+            if (folder / sign).as_posix() in present:
+                beside = [(folder / name).as_posix() for name in (sign, *companions)]
+                return part_names(first) + [name for name in beside if name in present]
     return part_names(first)
 
 

@@ -14,6 +14,7 @@ from adjudge.checkpoint.sources.hubs import ModelScope, current_hub
 from adjudge.checkpoint.sources.layout import gguf_name, is_adapter, only_gguf, pick_gguf
 from adjudge.checkpoint.sources.unknown_families import (
     refuse_by_files,
+    refuse_lost_readout,
     refuse_on_disk,
 )
 from adjudge.checkpoint.weights.adapter import read_adapter_config
@@ -73,6 +74,7 @@ def find_base(location: Location, catalog: Catalog, refresh: bool = False, chose
         raise type(error)(f"the base of {location.name}: {error}" + f", or {fix}" * (chosen is None)) from error
     if base.file or is_adapter(_names(base.folder)):
         raise CheckpointError(f"{base.file or base.folder} cannot be an adapter's base; use a safetensors checkpoint")
+    refuse_lost_readout(location.folder, base.folder)
     return base.folder
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from adjudge.checkpoint.config import read_config
-from adjudge.checkpoint.location import LAYA_CONFIG, TRANSFORMERS_CONFIG
+from adjudge.checkpoint.location import BASE_LABS_READOUT, DECIDER_CONFIG, KEV_HEAD, LAYA_CONFIG, TRANSFORMERS_CONFIG
 from adjudge.checkpoint.sources.catalog import Catalog
 from adjudge.checkpoint.sources.layout import is_gguf_name, names_under
 from adjudge.checkpoint.sources.listings import Listing
@@ -18,28 +18,33 @@ from adjudge.errors import CheckpointError, quote
 # Converters write these settings before the vocabulary, which is the only long part of a header.
 GGUF_START = 2**18
 
-# The families, by a file or a key of config.json that only they have. The more telling file of a family comes first.
+# The families, by a file or a key of config.json that only they have.
 _FILES = {
-    "readout.json": "Base Labs",
-    "joint_config.json": "pplx-decider",
-    "decision_config.json": "pplx-decider or d3",
-    "readout.safetensors": "pplx-decider or d3",
-    "joint_head_config.json": "Clef",
-    "joint_head.safetensors": "Clef",
     "schema_config.json": "Nimble",
     "lev_release.json": "Lev",
     "helper/shim.py": "OpenJev",
     "h2o_lightning_shim.py": "H2O-Lightning",
     "julia_config.json": "Julia",
 }
-_CONFIG_KEYS = {"modeling_overrides": "Base Labs", "decision_format": "vLLM Decision 2"}
-_FIX = "use Laya, Kev, decider, an NLI classifier or a chat model"
+_CONFIG_KEYS = {"decision_format": "vLLM Decision 2"}
+_FIX = "use Laya, Kev, decider, Base Labs, pplx-decider, d3, Clef, an NLI classifier or a chat model"
+# The families that run, but whose readout is lost in a GGUF that names no family, and in an adapter without the file.
+_OWN_READOUTS = {
+    "joint_config.json": "pplx-decider",
+    "decision_config.json": "pplx-decider or d3",
+    "joint_head_config.json": "Clef",
+}
+_CONVERT = "run its safetensors checkpoint, or make a GGUF of that with `adjudge convert`"
 
 
 def refuse_on_disk(folder: Path, file: Path | None, catalog: Catalog) -> None:
     """Judge a local model: a folder, or the GGUF `file` in it."""
     if file is None or not gguf_decides(file, gguf_start(file), catalog):
-        names = [name for name in (*_FILES, LAYA_CONFIG, *catalog.family_files) if (folder / name).exists()]
+        names = [
+            name for name in (*_FILES, *_OWN_READOUTS, LAYA_CONFIG, *catalog.family_files) if (folder / name).exists()
+        ]
+        if file:
+            _refuse_plain_gguf(file, [*names, *[TRANSFORMERS_CONFIG] * (folder / TRANSFORMERS_CONFIG).exists()])
         refuse_by_files(file or folder, names, catalog)
         refuse_by_config(file or folder, folder, names, catalog)
 
@@ -49,7 +54,29 @@ def refuse_in_listing(listing: Listing, model: str, start: bytes, catalog: Catal
     if not is_gguf_name(model):
         refuse_by_files(listing.repo, names_under(listing.files, model), catalog)
     elif not gguf_decides(f"{listing.repo}:{model}", start, catalog):
-        refuse_by_files(listing.repo, names_under(listing.files, model.rpartition("/")[0]) | listing.files, catalog)
+        names = names_under(listing.files, model.rpartition("/")[0]) | listing.files
+        _refuse_plain_gguf(f"{listing.repo}:{model}", names)
+        refuse_by_files(listing.repo, names, catalog)
+
+
+def refuse_lost_readout(adapter: Path, base: Path) -> None:
+    """Raise for an adapter that lacks its base's readout, since their merger would pass for a chat model."""
+    for name, family in _OWN_READOUTS.items():
+        if (base / name).exists() and not any((adapter / own).exists() for own in (name, DECIDER_CONFIG, KEV_HEAD)):
+            problem = f"has a {family} model as its base, and lacks {name}"
+            raise CheckpointError(f"the adapter {adapter} {problem}; put that file and the head's weights beside it")
+
+
+def _refuse_plain_gguf(where: object, names: Collection[str]) -> None:
+    """Judge a GGUF that names no family by the files beside it."""
+    if DECIDER_CONFIG in names:
+        return
+    for name, family in _OWN_READOUTS.items():
+        if name in names:
+            raise CheckpointError(f"{where} lacks the readout of its family, {family} (it has {name}); {_CONVERT}")
+    if BASE_LABS_READOUT in names and TRANSFORMERS_CONFIG not in names:
+        problem = f"is a Base Labs model (it has {BASE_LABS_READOUT}) without its {TRANSFORMERS_CONFIG}"
+        raise CheckpointError(f"{where} {problem}; put that file beside it, or {_CONVERT}")
 
 
 def refuse_by_files(where: object, names: Collection[str], catalog: Catalog) -> None:
@@ -69,6 +96,9 @@ def refuse_by_config(where: object, folder: Path, names: Collection[str], catalo
         settings = read_config(folder / TRANSFORMERS_CONFIG, dict[str, Any])
     except CheckpointError:  # a model that needs this file reports it
         return
+    if settings.get("modeling_overrides") and BASE_LABS_READOUT not in names:
+        problem = f"its {TRANSFORMERS_CONFIG} has modeling_overrides, and it lacks {BASE_LABS_READOUT}"
+        raise CheckpointError(f"{where} is not a whole Base Labs model: {problem}; download it again")
     for key, family in _CONFIG_KEYS.items():
         if settings.get(key):
             raise _unknown(where, family, f"its {TRANSFORMERS_CONFIG} has {key}")
@@ -81,6 +111,9 @@ def gguf_decides(where: object, start: bytes, catalog: Catalog) -> bool:
     family = _gguf_string(start, f"{_gguf_string(start, 'general.architecture')}.decision.type")
     if family is None or family in catalog.gguf_types:
         return family is not None
+    if family == "pplx-decider":  # llama.cpp's converter writes that prompt and causal attention for every version
+        problem = "is a GGUF of the family 'pplx-decider' with the prompt from before v1.2, which adjudge does not run"
+        raise CheckpointError(f"{where} {problem}; for v1.2 or v1.3, {_CONVERT}")
     if family == "laya":
         raise CheckpointError(f"{where} is a GGUF of the family 'laya', which runs only from safetensors; {_FIX}")
     raise CheckpointError(

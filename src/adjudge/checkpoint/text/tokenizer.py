@@ -10,7 +10,8 @@ from pathlib import Path
 import tokenizers
 
 from adjudge.checkpoint.text.chat_template import ChatTemplate
-from adjudge.checkpoint.text.gguf_tokenizer import SPACE
+from adjudge.checkpoint.text.gguf_tokenizer import SPACE, word_cutter
+from adjudge.checkpoint.text.splits import SPLITS
 from adjudge.errors import CheckpointError, RequestError, first_line, quote
 
 Ids = tuple[int, ...]
@@ -88,6 +89,12 @@ class Tokenizer:
         """`encode`, but the text of a special token is read as any other text."""
         ids = self.encode(text)
         return ids if self._special.isdisjoint(ids) else _encode(self._literal_library, self.path, text)
+
+    def replace_split(self, old: str, new: str) -> None:
+        """If it cuts text into words in the way that is named `old`, cut in the way `new`. Call it before encoding."""
+        cutter, probe = self._library.pre_tokenizer, "It's नमस्ते 1234!\n\n"
+        if cutter and cutter.pre_tokenize_str(probe) == word_cutter(SPLITS[old]).pre_tokenize_str(probe):
+            self._library.pre_tokenizer = word_cutter(SPLITS[new])
 
     def with_bos(self, ids: Ids) -> Ids:
         """Return a prompt's ids, with BOS first if the model requires one and its chat template wrote none.

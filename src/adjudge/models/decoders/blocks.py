@@ -88,4 +88,4 @@ def attend(
     trace, size = scope.trace, config.head_size
     query, key = (trace.rope(x, scope.rope, size, interleaved) for x in (query, key))
     behind = None if window is None else window - 1
-    return trace.cached_attention(scope.needed_rows(query), key, value, size, size**-0.5, behind)
+    return trace.cached_attention(scope.needed_rows(query), key, value, size, size**-0.5, behind, scope.causal)

@@ -13,6 +13,7 @@ class DecoderScope(blocks.Scope):
     stored_name: Callable[[str], str]
     gguf: bool  # llama.cpp's converter reorders some weights, and folds constants into others
     rope: Tensor
+    causal: bool = True
     last: bool = False  # in the last layer, whose results only the selected rows need
 
     def __contains__(self, name: str) -> bool:

@@ -87,6 +87,7 @@ class _TwoPasses(ChainedJob):
             if adaptive.is_close(decision.request, question, adaptive.read(question, prompt, outputs[span])):
                 self.rerun.append(question.id)
                 self._places += range(span.start, span.stop)
+        self._places = sorted(set(self._places))  # questions that are asked together share their sequence
         if not self._places:
             return None
         second = Job([self.sequences[place] for place in self._places], self.priority, self.reduce)

@@ -55,7 +55,8 @@ def answer(
 def usage(prompts: Mapping[str, Prompt], state_tokens: int) -> Usage:
     if not prompts:
         return Usage(0, 0)
-    tokens = sum([each.length for prompt in prompts.values() for each in prompt.sequences])
+    distinct = {id(prompt): prompt for prompt in prompts.values()}  # questions that are asked together share one
+    tokens = sum([each.length for prompt in distinct.values() for each in prompt.sequences])
     cuts = {name: prompt.cut for name, prompt in prompts.items() if prompt.cut != NO_CUT}
     dropped = max(cut.state for cut in cuts.values()) if cuts else 0
     return Usage(

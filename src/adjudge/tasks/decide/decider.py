@@ -17,6 +17,7 @@ from adjudge.engine.engine import Engine
 from adjudge.engine.job import Job
 from adjudge.errors import RequestTooLargeError, TokenBudgetError, quote
 from adjudge.families.family import Family, Prompt, Reading, State
+from adjudge.families.joint import JointSequence
 from adjudge.plan.batch import Outputs, TokenSequence
 from adjudge.settings import Settings
 from adjudge.tasks.decide.answers import answer, usage
@@ -25,7 +26,7 @@ from adjudge.tasks.task import Prepared, Task
 
 @dataclass(eq=False, slots=True)
 class Decision(Prepared):
-    """Its job has the sequences of each question's prompt in turn."""
+    """Its job has the sequences of each prompt in turn. A prompt may be that of several questions."""
 
     decider: "Decider"  # the one that built its prompts, and reads its outputs
     request: Request
@@ -34,11 +35,17 @@ class Decision(Prepared):
 
     def spans(self) -> Iterator[tuple[Question, Prompt, slice]]:
         """Yield each question with its prompt, and the place of that prompt's sequences in the job."""
-        end = 0
+        end, places = 0, dict[int, slice]()
         for question in self.request.questions:
             prompt = self.prompts[question.id]
-            start, end = end, end + len(prompt.sequences)
-            yield question, prompt, slice(start, end)
+            if id(prompt) not in places:
+                start, end = end, end + len(prompt.sequences)
+                places[id(prompt)] = slice(start, end)
+            yield question, prompt, places[id(prompt)]
+
+    @property
+    def is_heavy(self) -> bool:
+        return self.decider.family.has_heavy_readout or super(Decision, self).is_heavy
 
 
 class Decider(Task[Request, Decision, Result]):
@@ -55,11 +62,14 @@ class Decider(Task[Request, Decision, Result]):
         if request.budget.max_len and request.budget.max_len > self.context:
             raise TokenBudgetError(past_context(self.name, self.family, self.context, request.budget.max_len))
         budget, limit = request.budget.over(self.budget), self.settings.max_input_tokens
-        state = State(self.encode_state(request.state), request.keeps_end)
-        prompts, tokens = {}, 0
+        state = State(self.encode_state(request.state), request.keeps_end, request.questions)
+        prompts, taken, tokens = {}, set(), 0
         sequences: list[TokenSequence] = []
         for question in request.questions:
             prompt = prompts[question.id] = self.prompt(question, state, budget, allowance - tokens)
+            if id(prompt) in taken:
+                continue
+            taken.add(id(prompt))
             lengths, cut = [sequence.length for sequence in prompt.sequences], prompt.cut
             uncut = max(lengths) + cut.state + cut.instructions + cut.options
             if limit and uncut > limit:
@@ -98,6 +108,9 @@ class Decider(Task[Request, Decision, Result]):
 
     def read(self, question: Question, prompt: Prompt, outputs: Sequence[Outputs]) -> Reading:
         """Turn the outputs of a question's sequences into a logit for each option."""
+        sequence = prompt.sequences[0]
+        if isinstance(sequence, JointSequence):
+            return sequence.read(question, outputs[0])
         return self.family.read(question, outputs)
 
     def answer(self, request: Request, question: Question, reading: Reading) -> Answer:

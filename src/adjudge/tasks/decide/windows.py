@@ -34,7 +34,7 @@ class Windowed(Wrapper):
                 raise refusal
             return whole
         prompts = []
-        for ids in self._windows(state.ids, room):
+        for ids in self._windows(state.ids, room):  # each asks its question alone, whatever the family
             prompt = self.inner.prompt(question, State(ids, state.keeps_end), budget, allowance)
             prompts.append(prompt)
             allowance -= sum(sequence.length for sequence in prompt.sequences)
@@ -47,7 +47,8 @@ class Windowed(Wrapper):
         if prompt.windows == 1:
             return self.inner.read(question, prompt, outputs)
         run = len(outputs) // prompt.windows
-        windows = [self.inner.read(question, prompt, outputs[i : i + run]) for i in range(0, len(outputs), run)]
+        spans = [slice(start, start + run) for start in range(0, len(outputs), run)]
+        windows = [self.inner.read(question, Prompt(prompt.sequences[span]), outputs[span]) for span in spans]
         return msgspec.structs.replace(strongest(question, windows), windows=windows)
 
     @cached_property
