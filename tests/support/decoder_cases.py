@@ -104,6 +104,20 @@ def _cached(case, heads, key_heads, size, value_size=None, selected=False, lengt
     return trace.plan(*outputs), case.sequences(*lengths)
 
 
+def _attention_layer(case, size, rotated, normed, interleaved=False, selected=False):
+    """From a norm to the projection after attention, whose ops a backend may join."""
+    trace, x = case.trace, case.input(96)
+    x = trace.norm(x, case.tensor(96), None, 1e-5, centered=False)
+    shapes = (4 * size, "Q8_0"), (2 * size, "Q8_0"), (2 * size, "Q8_0" if normed else "Q4_0")
+    query, key, value = (trace.linear(x, case.matrix(n, 96, f), None if normed else case.tensor(n)) for n, f in shapes)
+    if normed:
+        query, key = (trace.norm(each, case.tensor(size), None, 1e-6, centered=False) for each in (query, key))
+    table = rope_table(10000, rotated, 128)
+    query, key = (trace.rope(each, table, size, interleaved) for each in (query, key))
+    mixed = trace.cached_attention(trace.gather_rows(query) if selected else query, key, value, size, size**-0.5)
+    return trace.plan(case.linear(mixed, 20)), case.sequences(1, 37, 26)
+
+
 def _conv(case, width, taps):
     outputs = (case.trace.causal_conv(case.input(width), case.tensor(width, taps)) for _ in range(2))
     return case.trace.plan(*outputs), case.sequences()
@@ -159,6 +173,12 @@ CASES = {
         {"heads": 4, "key_heads": 2, "size": 128},
         {"heads": 9, "key_heads": 1, "size": 40, "value_size": 24},
         *grid(heads=[2], key_heads=[1], size=[16], window=[None, 270], lengths=[(600,)]),
+    ),
+    **variants(
+        _attention_layer,
+        {"size": 32, "rotated": 32, "normed": True},
+        {"size": 20, "rotated": 12, "normed": True, "interleaved": True, "selected": True},
+        {"size": 20, "rotated": 12, "normed": False},
     ),
     **variants(_conv, {"width": 5, "taps": 2}, {"width": 300, "taps": 4}),
     **variants(_delta, *grid(key_size=[12], value_size=[20], tiled=[False, True])),

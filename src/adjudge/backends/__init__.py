@@ -35,9 +35,9 @@ def open_executors(plan: Plan, device: str, precision: str, threads: int | None,
     backend, _, number = device.partition(":")
     index = int(number) if number else None
     if backend == "cuda":
-        return cuda.open_cuda(plan, index, precision, replicas)
+        return cuda.open_cuda(plan, index, precision, threads, replicas)
     if backend in APIS:
-        return webgpu.open_webgpu(plan, backend, index, precision, replicas)
+        return webgpu.open_webgpu(plan, backend, index, precision, threads, replicas)
     if backend == "coreml":
         from adjudge.backends.coreml import open_coreml
 

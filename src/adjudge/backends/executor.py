@@ -1,11 +1,12 @@
 """What the engine needs of a backend."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from adjudge.errors import DeviceError
 from adjudge.plan.batch import Batch, Outputs
 from adjudge.plan.cache import CacheSize, page_values, slot_floats
+from adjudge.plan.candidates import Draw, ResidentRows
 from adjudge.plan.ops import Op, Plan
 
 
@@ -22,6 +23,7 @@ class Executor(ABC):
     precision: str  # the mode in use, never "auto"
     batch_tokens: int  # the batch size past which throughput stops growing
     concurrency = 1  # how many threads may be inside `run` at once
+    launches = False  # whether it has `launch`
 
     def __init__(self, plan: Plan, ops: Collection[type[Op]], formats: Collection[str]) -> None:
         """Refuse a plan that has other ops or weight formats than these."""
@@ -36,6 +38,13 @@ class Executor(ABC):
     @abstractmethod
     def run(self, batch: Batch) -> Outputs:
         """Return the plan's outputs, in arrays that the caller owns. Raises MemoryError if the batch does not fit."""
+
+    def launch(self, batch: Batch, draws: Sequence[Draw], chained: bool = False) -> ResidentRows | None:
+        """Queue a decoder's batch and leave its output on the device, or return None if only `run` can take it.
+
+        Each selected row has a draw. If `chained`, the batch's tokens are the guesses of the last one launched.
+        """
+        return None
 
     def lost(self) -> str | None:
         """Return why the device can run no batch at all, if that is so. Any thread may ask, and it never waits."""

@@ -50,6 +50,10 @@ class Batcher(ABC, Generic[Step]):
     @abstractmethod
     def pack(self, executor: Executor, step: Step) -> Batch: ...
 
+    def run(self, executor: Executor, step: Step, batch: Batch) -> None:
+        """Run a step's batch and complete it."""
+        self.complete(executor, step, batch, executor.run(batch))
+
     @abstractmethod
     def complete(self, executor: Executor, step: Step, batch: Batch, outputs: Outputs) -> None:
         """Hand a batch's outputs to their jobs."""

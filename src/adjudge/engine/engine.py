@@ -115,7 +115,7 @@ class Engine:
         try:
             batch = self.batcher.pack(executor, step)
             self._count(batch)
-            self.batcher.complete(executor, step, batch, executor.run(batch))
+            self.batcher.run(executor, step, batch)
             return
         except Exception as error:
             if len(step) == 1:

@@ -9,6 +9,7 @@ from functools import partial
 from adjudge.checkpoint.weights.tensor import Floats
 from adjudge.errors import ClosedError
 from adjudge.plan.batch import Outputs, TokenSequence
+from adjudge.plan.candidates import Candidates, Draw
 
 # From a sequence's index, some of its selected positions and the outputs there, to a matrix with as many rows.
 Reduce = Callable[[int, Sequence[int], Floats], Floats]
@@ -123,6 +124,8 @@ class ChainedJob(Job, ABC):
 class DecodeJob(Job, ABC):
     """A prompt that is prefilled and then grows by a token in each decode step, until the job ends itself."""
 
+    takes_candidates = False  # whether `extend_from` is worth trying
+
     def __init__(self, prompt: Sequence[int], most_tokens: int, priority: int = 0) -> None:
         super().__init__((), priority)
         self.prompt, self.most_tokens = prompt, most_tokens
@@ -132,6 +135,14 @@ class DecodeJob(Job, ABC):
     @abstractmethod
     def extend(self, logits: Floats) -> int:
         """Choose the next token. This runs on the engine's thread, like `draft`."""
+
+    def extend_from(self, candidates: Candidates) -> int | None:
+        """Do exactly as `extend` would, from the largest logits alone. Return None if that takes all of them."""
+        return None
+
+    def draw(self, ahead: int) -> Draw | None:
+        """Say how the token after `ahead` more will be chosen, so that a device can guess it, if a `Draw` can say."""
+        return None
 
     def draft(self, most: int, step_tokens: int) -> Sequence[int]:
         """Guess up to `most` tokens that follow the last. One step checks them all, and `extend` has the last word.

@@ -69,6 +69,26 @@ class Scheduler:
             self._add_drafts(step, list(decoding))
         return step
 
+    def schedule_ahead(self, step: PagedStep) -> PagedStep:
+        """Return the step that must follow one which only decodes, before its tokens are known: each is 0 for now.
+
+        It is empty where `schedule` might choose another, and for recurrent state, which cannot forget a wrong guess.
+        """
+        if self.cache.capacity.recurrent or len(step) < len(self.running):
+            return {}
+        following: PagedStep = {}
+        share = (_MOST_DRAFTED_STEP - len(step)) // len(step)
+        for sequence, chunk in step.items():
+            position = chunk.start + 1
+            if sequence.job.ended or len(chunk.ids) > 1 or position != len(sequence.ids):
+                return {}
+            if share > 0 and sequence.draft(share, len(step)):  # drafts save more than the overlap would
+                return {}
+            if position == PAGE_TOKENS * len(sequence.block_table) and not self.cache.grow(sequence):
+                return {}
+            following[sequence] = Chunk((0,), position, sequence.block_table, (0,), sequence.slot)
+        return following
+
     def advance(self, sequence: PagedSequence, chunk: Chunk) -> None:
         """Record that a chunk is now in the cache. Drafted tokens count only once `take` has accepted them."""
         sequence.length = min(chunk.start + len(chunk.ids), len(sequence.ids))

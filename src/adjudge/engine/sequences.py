@@ -1,7 +1,7 @@
 """A decoder's sequences while they wait and run: those that are only prefilled, and those that go on to decode."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,6 +11,7 @@ from adjudge.engine.job import DecodeJob, Job
 from adjudge.engine.kv_cache import CachedSequence, common_prefix
 from adjudge.plan.batch import TokenSequence
 from adjudge.plan.cache import Chunk
+from adjudge.plan.candidates import Draw, ResidentRows
 from adjudge.plan.ops import IDS
 
 # A prefix is worth a batch of its own, or the wait for one, if that saves this many tokens.
@@ -42,6 +43,14 @@ class PagedSequence(CachedSequence):
         """Receive the plan's output at the selected tokens of a chunk that has just run."""
         raise NotImplementedError
 
+    def take_resident(self, chunk: Chunk, rows: ResidentRows, start: int) -> None:
+        """Like `take`, where that output is still on the device, from row `start` on."""
+        self.take(chunk, rows.fetch(start, start + len(chunk.selected)))
+
+    def draw(self, ahead: int) -> Draw | None:
+        """Return its job's draw for the token after `ahead` more, if there will be such a token."""
+        return None
+
 
 class DecodingSequence(PagedSequence):
     """A prompt and the tokens generated so far. The last of them is not in the cache yet."""
@@ -63,16 +72,33 @@ class DecodingSequence(PagedSequence):
             return ()
 
     def take(self, chunk: Chunk, outputs: Floats) -> None:
+        self._append(chunk, lambda index: self.job.extend(outputs[index]))
+
+    def take_resident(self, chunk: Chunk, rows: ResidentRows, start: int) -> None:
+        def extend(index: int) -> int:
+            row = start + index
+            candidates = rows.candidates(row) if job.takes_candidates else None
+            token = job.extend_from(candidates) if candidates else None
+            return job.extend(rows.fetch(row, row + 1)[0]) if token is None else token
+
+        job = self.job
+        self._append(chunk, extend)
+
+    def draw(self, ahead: int) -> Draw | None:
+        job = self.job
+        return job.draw(ahead) if len(self.ids) + ahead < len(job.prompt) + job.most_tokens else None
+
+    def _append(self, chunk: Chunk, extend: Callable[[int], int]) -> None:
         """Append a token for each output, up to the first that differs from its draft. The cache forgets the rest."""
         job, ids = self.job, self.ids
         job.cached_tokens = self.reused or 0
-        job.drafted_tokens += len(outputs) - 1
-        ids.append(job.extend(outputs[0]))
-        for index in range(1, len(outputs)):
+        job.drafted_tokens += len(chunk.selected) - 1
+        ids.append(extend(0))
+        for index in range(1, len(chunk.selected)):
             if job.ended or ids[-1] != chunk.ids[chunk.selected[index]]:
                 break
             job.accepted_tokens += 1
-            ids.append(job.extend(outputs[index]))
+            ids.append(extend(index))
         self.length = len(ids) - 1
 
 

@@ -5,6 +5,7 @@ This runs between two steps of a few milliseconds, so the usual settings read th
 
 import math
 import random
+from collections import deque
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -13,6 +14,8 @@ from numpy.typing import NDArray
 from adjudge.checkpoint.weights.tensor import Floats
 from adjudge.errors import DeviceError, RequestError
 from adjudge.generation.sampling import Sampling
+from adjudge.plan.batch import Ints
+from adjudge.plan.candidates import LEAST_CANDIDATES, Candidates, Draw
 
 Indices = NDArray[np.intp]
 
@@ -63,25 +66,43 @@ class Sampler:
         self._biases = np.array(list(sampling.logit_bias.values()), np.float32)
         self._seen = _Tally(prompt) if sampling.repetition_penalty != 1 else None
         self._generated = _Tally(()) if sampling.presence_penalty or sampling.frequency_penalty else None
+        self._foreseen: deque[float] = deque()  # random numbers that `draw` has told of
+        self._is_penalized = bool(len(self._biased) or self._seen or self._generated)
+        self._scratch: Floats = np.empty(0, np.float32)  # logits for `penalize`, of which only candidates are read
+
+    @property
+    def takes_candidates(self) -> bool:
+        """Whether the token is always among the largest logits: few are kept, and no setting raises any."""
+        sampling = self._sampling
+        keeps_few = sampling.temperature < _COLDEST or 0 < sampling.top_k <= LEAST_CANDIDATES
+        lowers = sampling.repetition_penalty >= 1 and min(sampling.presence_penalty, sampling.frequency_penalty) >= 0
+        return keeps_few and lowers and not (self._biases > 0).any()
 
     def sample(self, logits: Floats) -> int:
         """Draw the next token. The penalties change `logits` in place."""
         self.penalize(logits)
-        if self._sampling.temperature < _COLDEST:
-            token = int(logits.argmax())
-        else:
-            ids, totals = self.candidates(logits)
-            if not len(totals):
-                raise _no_token(logits)
-            index = int(totals[:-1].searchsorted(self._random() * totals[-1], "right"))
-            token = index if ids is None else int(ids[index])
-        if not math.isfinite(logits[token]):
-            raise _no_token(logits)
-        if self._seen:
-            self._seen.add(token)
-        if self._generated:
-            self._generated.add(token)
-        return token
+        return self._count(self._choose(logits))
+
+    def sample_from(self, candidates: Candidates) -> int | None:
+        """Draw the token that `sample` would, given `takes_candidates`. Return None if penalties leave too few."""
+        ids, logits, floor = candidates
+        if self._is_penalized:
+            logits = self._penalized(ids, logits)
+            needed = 1 if self._sampling.temperature < _COLDEST else self._sampling.top_k
+            if np.count_nonzero(logits >= floor) < needed:
+                return None
+        return self._count(int(ids[self._choose(logits)]))
+
+    def draw(self, ahead: int) -> Draw | None:
+        """Say how the token after `ahead` more will be drawn, given `takes_candidates`. A draw has no penalties."""
+        sampling = self._sampling
+        if self._is_penalized:
+            return None
+        if sampling.temperature < _COLDEST:
+            return Draw()
+        while len(self._foreseen) <= ahead:
+            self._foreseen.append(self._random())
+        return Draw(sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, self._foreseen[ahead])
 
     def penalize(self, logits: Floats) -> None:
         sampling = self._sampling
@@ -118,6 +139,39 @@ class Sampler:
         if sampling.min_p:
             kept = min(kept, int(np.count_nonzero(weights >= sampling.min_p)))
         return ids[:kept], totals[:kept]
+
+    def _choose(self, logits: Floats) -> int:
+        """Return an index into the logits."""
+        if self._sampling.temperature < _COLDEST:
+            token = int(logits.argmax())
+        else:
+            ids, totals = self.candidates(logits)
+            if not len(totals):
+                raise _no_token(logits)
+            uniform = self._foreseen.popleft() if self._foreseen else self._random()
+            index = int(totals[:-1].searchsorted(uniform * totals[-1], "right"))
+            token = index if ids is None else int(ids[index])
+        if not math.isfinite(logits[token]):
+            raise _no_token(logits)
+        return token
+
+    def _count(self, token: int) -> int:
+        if self._seen:
+            self._seen.add(token)
+        if self._generated:
+            self._generated.add(token)
+        return token
+
+    def _penalized(self, ids: Ints, logits: Floats) -> Floats:
+        touched = [ids, self._biased, *(tally.ids for tally in (self._seen, self._generated) if tally)]
+        size = 1 + max(int(each.max(initial=0)) for each in touched)
+        if len(self._scratch) < size:
+            self._scratch = np.zeros(2 * size, np.float32)
+        for each in touched:
+            self._scratch[each] = 0
+        self._scratch[ids] = logits
+        self.penalize(self._scratch)
+        return self._scratch[ids]
 
     def _weights(self, logits: Floats, best: Floats) -> Floats:
         """Probabilities over that of the best token."""

@@ -81,7 +81,7 @@ def test_every_kernel_compiles_without_spills_or_tf32(machine, monkeypatch, larg
         open_cuda(plan, precision).close()
     binaries = compiler.binaries()
     products = {"_attention", "_exact_gemm"} if MODES[precision].exact else {"_attention"}
-    assert {binary.name for binary in binaries} == products | {"_mean_rows", "_rope", "_rowwise"}
+    assert {binary.name for binary in binaries} == products | {"_mean_rows", "_rope", "_rowwise", "_stored_gemm"}
     assert_sound(binaries, capability, precision)
 
 
@@ -94,6 +94,16 @@ def test_decoder_kernels_compile_without_spills_or_tf32(machine, capability, pre
         open_cuda(plan, precision).close()
     assert {"_stored_gemm", "_paged_attention"} <= {binary.name for binary in compiler.binaries()}
     assert_sound(compiler.binaries(), capability, precision)
+
+
+@pytest.mark.parametrize("capability", [80, 90], ids="sm_{}".format)
+def test_the_kernels_of_a_decode_step_and_the_delta_rule_compile_without_spills(machine, capability):
+    for plan in plans.attention_layer(), plans.hybrid_layer():
+        open_cuda(plan).close()
+    binaries = {binary.name: binary for binary in compiler.binaries()}
+    assert {"_gemv", "_prepare_heads", "_find_candidates", "_chunked_delta"} <= binaries.keys()
+    assert any(uses(binary, "dp4a") for binary in compiler.binaries())
+    assert_sound(compiler.binaries(), capability, "compensated")
 
 
 @on_sm_90

@@ -16,13 +16,25 @@ import adjudge
 from adjudge.backends import open_executors
 from adjudge.backends.cuda import device, program, tuning
 from adjudge.backends.cuda.kernels.gemm import exact_gemm
-from adjudge.backends.cuda.kernels.stored_gemm import stored_gemm
+from adjudge.backends.cuda.kernels.gemv import gemv
+from adjudge.checkpoint.location import Location
+from adjudge.checkpoint.weights.tensor import Tensor
 from adjudge.errors import DeviceError
+from adjudge.models.decoder import open_decoder
+from adjudge.plan import ops
 from adjudge.plan.batch import pack
 from adjudge.plan.cache import CacheSize, Chunk, pack_chunks
+from adjudge.plan.candidates import Draw
 from tests.backends.cuda.fake_gpus import Machine
-from tests.backends.cuda.plans import assert_decodes_like_reference, assert_like_reference, decoder_layer, encoder_layer
+from tests.backends.cuda.plans import (
+    assert_decodes_like_reference,
+    assert_like_reference,
+    decoder_layer,
+    encoder_layer,
+    open_cuda,
+)
 from tests.support import op_cases
+from tests.support.decoders import random_decoder
 
 CASE, PLAN = encoder_layer()
 INTERPRET = InterpretedFunction.run
@@ -52,12 +64,19 @@ def machine(monkeypatch):
 
 
 def open_one(where="cuda", precision="auto", plan=PLAN):
-    return closing(open_executors(plan, where, precision, 1, 1)[0])
+    return closing(
+        open_executors(plan, where, precision, 1, 1)[0] if where == "auto" else open_cuda(plan, precision, where)
+    )
 
 
 def allocations(machine):
     gc.collect()  # the interpreter keeps its arguments in cycles
     return len(machine.places)
+
+
+def one_product():
+    case = op_cases.Case("product")
+    return case.trace.plan(case.linear(case.input(32), 48))
 
 
 def wide_plan():
@@ -175,16 +194,51 @@ def test_a_cache_that_does_not_fit_is_a_memory_error(machine):
 def test_auto_leaves_a_decoder_to_the_cpu_if_its_cache_has_no_room_or_its_steps_go_wrong(
     machine, monkeypatch, caplog, fault
 ):
-    def short_in_steps(tune, tile, out, x, weight, *others):
-        stored_gemm(tune, tile, out, x, weight._replace(depth=16) if tile.rows == 1 else weight, *others)
+    def short_in_steps(tune, out, x, norm, weight, *others):
+        gemv(tune, out, x, norm, weight._replace(depth=16), *others)
 
     if "memory" in fault:
         machine.free_bytes = 2**29 + 1000
     else:
-        monkeypatch.setattr(program, "stored_gemm", short_in_steps)
+        monkeypatch.setattr(program, "gemv", short_in_steps)
     with open_one("auto", plan=decoder_layer()[1]) as executor:
         assert executor.backend == "cpu"
     assert fault in caplog.text and not allocations(machine)
+
+
+@pytest.fixture(scope="module")
+def qwen3_plan(tmp_path_factory):
+    """Qwen3-0.6B's layers and vocabulary. Widths change no count, but values in a format of their own do."""
+    sizes = {"num_hidden_layers": 28, "vocab_size": 151_936, "hidden_size": 16, "tie_word_embeddings": True}
+    folder = random_decoder(tmp_path_factory.mktemp("qwen3"), "qwen3", dtype="F16", **sizes)
+    return open_decoder(Location("qwen3", folder)).plan(64)
+
+
+@pytest.mark.parametrize(("precision", "values_apart"), [("compensated", False), ("fp16", True)])
+def test_a_token_takes_at_most_250_launches_and_64_streams_copy_under_a_megabyte(
+    machine, qwen3_plan, precision, values_apart
+):
+    def apart(op):
+        is_value = isinstance(op, ops.Linear) and "v_proj" in op.weight.name
+        return replace(op, weight=Tensor("values", "F32", op.weight.to_float32())) if is_value else op
+
+    machine.compute = False
+    plan = replace(qwen3_plan, ops=tuple(map(apart, qwen3_plan.ops))) if values_apart else qwen3_plan
+    with open_one(precision=precision, plan=plan) as executor:
+        executor.reserve_cache(size := CacheSize(64))
+        executor.launch(pack_chunks(plan, size, [Chunk([1], 0, [0], [0])]), [Draw()])
+        queued = sum(len(stream.queue) for stream in machine.streams.values())  # copies too
+        before = machine.bytes_to_host
+        executor.launch(pack_chunks(plan, size, [Chunk([1], 0, [page], [0]) for page in range(64)]), [Draw()] * 64)
+        print(f"{queued} launches for a token, and {machine.bytes_to_host - before:,} bytes for 64 streams")
+        assert 28 * 4 < queued <= 250 and 0 < machine.bytes_to_host - before < 10**6
+
+
+def test_cublas_keeps_no_workspace_of_a_closed_model_and_shares_none_with_a_graph(machine):
+    with open_one(precision="fp16", plan=one_product()) as executor:
+        for lengths in [70], [9]:
+            assert_like_reference(executor, CASE.rows(lengths))
+    assert not allocations(machine)
 
 
 def test_no_two_models_share_a_stream(machine, monkeypatch):

@@ -10,9 +10,13 @@ from triton.backends.compiler import GPUTarget
 
 from adjudge.backends.cuda.kernels import (
     attention,
+    candidates,
     columns,
+    delta,
     experts,
     gemm,
+    gemv,
+    heads,
     mean,
     paged,
     recurrent,
@@ -25,8 +29,9 @@ from adjudge.backends.cuda.kernels import (
 KERNELS = (
     *(attention._attention, mean._mean_rows, gemm._exact_gemm, rope._rope, rowwise._rowwise),
     *(columns._gather_columns, stored._look_up, stored_gemm._stored_gemm),
-    *(paged._write_cache, paged._paged_attention, paged._merge_splits, recurrent._causal_conv, recurrent._gated_delta),
+    *(paged._write_cache, paged._paged_attention, paged._merge_splits, recurrent._causal_conv),
     *(experts._route, experts._sort_pairs, experts._mix_experts),
+    *(gemv._gemv, heads._prepare_heads, candidates._find_candidates, delta._gated_delta, delta._chunked_delta),
 )
 SHARED_KIB = {75: 64, 80: 163, 89: 99, 90: 227, 100: 227, 120: 99}  # the most that one block may use
 

@@ -32,6 +32,7 @@ class Stream:
     def __init__(self, index, handle):
         self.device, self.cuda_stream = torch.device("cuda", index), handle
         self.queue, self.done, self.capture = deque(), 0, None
+        self.pool = None  # of the capture
 
 
 class Thread(threading.local):
@@ -49,6 +50,8 @@ class Machine:
         self.contexts = set()  # the GPUs that have been touched
         self.places = {}  # the address of each live allocation -> its GPU, or PINNED
         self.graphs, self.replays, self.launches = weakref.WeakSet(), 0, 0
+        self.bytes_to_host = 0
+        self.workspaces = {}  # cuBLAS's, by stream: the memory and its pool. torch 2.11 keeps them until told not to
         self.before_wait = lambda: None
         self.thread, self.lock = Thread(), threading.RLock()
         self.streams = {}
@@ -61,6 +64,7 @@ class Machine:
         monkeypatch.setattr(torch.version, "cuda", "13.0")
         monkeypatch.setattr(torch, "empty", self.empty)
         monkeypatch.setattr(torch, "mm", self.mm)
+        monkeypatch.setattr(torch._C, "_cuda_clearCublasWorkspaces", self.workspaces.clear, raising=False)
         monkeypatch.setattr(torch.Tensor, "copy_", lambda *arguments, **options: self.copy(*arguments, **options))
         for name, fake in {
             "init": lambda: None,
@@ -153,6 +157,7 @@ class Machine:
         assert (target.shape, target.dtype) == (source.shape, source.dtype)
         assert target.is_contiguous() and source.is_contiguous(), "torch would copy through a temporary"
         self.enqueue(lambda: _REAL.copy(target, source), *on_gpu)
+        self.bytes_to_host += target.nbytes * (self.place(target) in (None, PINNED))
         if non_blocking:
             assert None not in (self.place(target), self.place(source)), "a copy of pageable memory blocks"
         else:
@@ -163,7 +168,12 @@ class Machine:
     def mm(self, x, weight, *, out, **options):
         _REAL.mm(*(each.to("meta") for each in (x, weight)), out=out.to("meta"), **options)  # torch checks the call
         assert x.dtype == weight.dtype != torch.float32, "a float32 product follows the process's TF32 switch"
-        assert out.shape == (len(x), weight.shape[1]) and out.dtype == options.get("out_dtype", x.dtype)
+        assert out.shape == (len(x), weight.shape[1]) and out.dtype == options["out_dtype"]
+        assert out.dtype == torch.float32, "cuBLAS may add partial sums in the result's type"
+        stream = self.current_stream()
+        if stream not in self.workspaces:
+            self.workspaces[stream] = self.empty((1,), dtype=torch.uint8, device=stream.device), stream.pool
+        assert self.workspaces[stream][1] == stream.pool, "a workspace may be freed while this work needs it"
         assert out.is_contiguous() and x.stride(1) == 1 and weight.stride(0) == 1, "torch would copy an operand"
         self.enqueue(lambda: _REAL.copy(out, _REAL.mm(x.float(), weight.float())), x, weight, out)
 
@@ -192,10 +202,11 @@ class Graph:
         self.stream, self.pool = self.machine.current_stream(), options["pool"]
         assert self.stream.cuda_stream, "the default stream cannot be captured"
         self.stream.capture = self.machine.thread.capture = self.work
+        self.stream.pool = self.pool
 
     def capture_end(self):
         assert self.machine.current_stream() is self.stream
-        self.stream.capture = self.machine.thread.capture = None
+        self.stream.capture = self.stream.pool = self.machine.thread.capture = None
         self.machine.graphs.add(self)
 
     def replay(self):

@@ -4,21 +4,33 @@ import os
 
 import numpy as np
 
-from adjudge.backends import open_executors
+from adjudge.backends.cuda import open_unchecked
 from adjudge.backends.reference import FUNCTIONS, ReferenceExecutor
 from adjudge.checkpoint.weights.tensor import Tensor, TileScales
 from adjudge.models.blocks import rope_table
-from adjudge.plan.batch import pack
+from adjudge.plan.batch import TokenSequence, pack
 from tests.support import decoder_cases
 from tests.support.op_cases import Case
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 # As a share of the largest output. The 16-bit ones are 16 of their type's steps: softmax magnifies rounded scores.
 TOLERANCES = {"fp32": 1e-5, "compensated": 1e-5, "fp16": 16 * 2.0**-11, "bf16": 16 * 2.0**-8}
+NLI_LABELS = ["entailment", "neutral", "contradiction"]
+
+
+def random_rows(plan, *lengths):
+    rng = np.random.default_rng(0)
+    bounds = {name: limit for name, limit in plan.inputs.items() if name != "positions"}
+    return [
+        TokenSequence([0, n // 2, n - 1], **{name: rng.integers(bounds[name], size=n) for name in bounds})
+        for n in lengths
+    ]
 
 
 def open_cuda(plan, precision="auto", device="cuda"):
-    return open_executors(plan, device, precision, None, 1)[0]
+    """Without the self-check, which plans that are made to overflow would fail."""
+    index = device.partition(":")[2]
+    return open_unchecked(plan, int(index) if index else None, precision, 1)[0]
 
 
 def encoder_layer(name="layer", width=64):
@@ -34,14 +46,17 @@ def encoder_layer(name="layer", width=64):
 
 
 def other_variants(head_size):
-    """What Laya's published checkpoints leave out: other masks, functions and weight formats, means, a lone RoPE."""
+    """What Laya's published checkpoints leave out: other masks, scores, functions and formats, means, a lone RoPE."""
     case = Case("other variants")
     trace, x = case.trace, case.input(768)
     query, key, value = case.linear(x, 3 * 768, "F32").split(3)
     query, heads = trace.rope(query, rope_table(10000, head_size, 512)), 768 // head_size
+    buckets, table = np.arange(1023, dtype=np.int32) // 2, case.tensor(512, 768)
+    tables = {"bias": case.tensor(512, heads), "position_keys": table, "position_queries": table}
     outputs = [
         trace.attention(query, key, value, heads, window=64, grouped=True),
         trace.attention(trace.gather_rows(query), key, value, heads, causal=True),
+        trace.attention(query, key, value, heads, buckets=buckets, **tables),
         trace.mean_rows(x),
         *(trace.activation(x, function) for function in FUNCTIONS),
     ]
@@ -66,6 +81,26 @@ def stored_gemms(*formats):
             weight = Tensor("scaled", format, weight.data, TileScales(np.full((1, 8), 0.1, np.float32), 128, 128))
         outputs.append(case.trace.linear(case.trace.embed(weight, "ids"), weight))
     return case.trace.plan(*outputs, case.trace.causal_conv(case.input(16), case.tensor(16, 2)))  # so it is a decoder
+
+
+def attention_layer(format="Q4_K"):
+    """A layer of Qwen3-0.6B, and logits."""
+    case = decoder_cases.Case("layer")
+    trace, x = case.trace, case.input(1024)
+
+    def norm(x, size):
+        return trace.norm(x, case.tensor(size), None, 1e-6, centered=False)
+
+    def linear(x, width):
+        return trace.linear(x, case.matrix(width, x.width, format))
+
+    normed, table = norm(x, 1024), rope_table(10000, 128, 512)
+    *turned, value = [linear(normed, width) for width in (2048, 1024, 1024)]
+    query, key = (trace.rope(norm(each, 128), table) for each in turned)
+    x = trace.add(x, linear(trace.cached_attention(query, key, value, 128, 0.1), 1024))
+    normed = norm(x, 1024)
+    inner = trace.mul(trace.activation(linear(normed, 3072), "silu"), linear(normed, 3072))
+    return trace.plan(trace.linear(trace.gather_rows(inner.columns(0, 32)), case.tensor(16384, 32, format="F16")))
 
 
 # Of published models: query heads, key heads, the size of a key and that of a value.

@@ -22,6 +22,7 @@ class StandIn(ReferenceExecutor):
     def __init__(self, plan, mode, gpu, distort):
         super().__init__(plan)
         self.device, self.precision, self._distort = str(gpu), mode.name, distort
+        self.batch_tokens = 512
 
     def run(self, batch):
         return tuple(self._distort(self, matrix) for matrix in super().run(batch))
@@ -110,6 +111,18 @@ def test_auto_says_why_it_passes_a_gpu_over(machine, caplog, cards, options, rea
     assert [executor.backend for executor in open_executors(PLAN, "auto", "auto", 2, 2)] == ["cpu", "cpu"]
     assert [reason in record.getMessage() for record in caplog.records if record.name == "adjudge"] == [True]
     assert all(executor.closed for executor in opened)
+
+
+@pytest.mark.parametrize("device", ["cuda", "cuda:0"])
+def test_a_gpu_that_was_asked_for_is_refused_if_the_end_of_a_full_batch_is_wrong(machine, device):
+    def spoil(_, matrix):
+        matrix[400:] *= 1.01
+        return matrix
+
+    opened = machine(H100, distort=spoil)
+    with pytest.raises(DeviceError, match=r"H100 \(cuda:0\) failed its self-check"):
+        open_executors(PLAN, device, "auto", 1, 1)
+    assert opened[0].closed
 
 
 def test_auto_does_not_take_the_interpreter_for_a_gpu(machine, monkeypatch, caplog):

@@ -16,12 +16,14 @@ from adjudge.backends.cuda.modes import MODES, modes_of
 from adjudge.backends.reference import ReferenceExecutor
 from adjudge.checkpoint.weights.tensor import Tensor
 from adjudge.errors import DeviceError
+from adjudge.loading.families import open_encoder
 from adjudge.models.blocks import rope_table
 from adjudge.plan.batch import TokenSequence, pack, unpack
 from tests.backends.cuda import plans, truncating_dot
 from tests.backends.cuda.plans import INTERPRETED, open_cuda
 from tests.support import op_cases, recorded
 from tests.support.checkpoints import random_laya
+from tests.support.encoders import ENCODERS, random_encoder
 
 pytestmark = pytest.mark.gpu
 
@@ -161,6 +163,14 @@ def test_answers_of_a_small_model_are_the_cpus(tmp_path, layout, precision):
     assert_answers_like_cpu(folder, tickets[1:2] if INTERPRETED else tickets + edge_cases, precision)
 
 
+@pytest.mark.parametrize("precision", ["compensated"], indirect=True)
+@pytest.mark.parametrize("model_type", sorted(ENCODERS, key=lambda name: "deberta" not in name))
+def test_each_encoder_architecture(tmp_path, model_type, precision):
+    plan = open_encoder(random_encoder(tmp_path, model_type, plans.NLI_LABELS)).plan
+    with closing(open_cuda(plan, precision)) as executor:
+        plans.assert_like_reference(executor, plans.random_rows(plan, 3, 70))
+
+
 @pytest.fixture(scope="module")
 def large(tmp_path_factory):
     return random_laya(tmp_path_factory.mktemp("checkpoints") / "large", "large")
@@ -173,8 +183,6 @@ def test_answers_at_full_size_are_the_cpus(large, precision):
 
 @on_hardware
 def test_answers_come_from_every_gpu_after_the_self_check(large, caplog):
-    from adjudge.loading.families import open_encoder
-
     usable = [str(gpu) for gpu in list_gpus() if modes_of(gpu)]
     executors = open_executors(open_encoder(large).plan, "auto", "auto", None, len(usable))
     for executor in executors:

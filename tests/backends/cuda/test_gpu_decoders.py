@@ -13,11 +13,14 @@ import adjudge
 from adjudge.backends.cuda.tuning import tune
 from adjudge.backends.reference import ReferenceExecutor
 from adjudge.checkpoint.location import Location
-from adjudge.checkpoint.weights.formats import FORMATS
+from adjudge.checkpoint.weights.formats import FORMATS, QUANTIZED_FORMATS
 from adjudge.checkpoint.weights.tensor import Tensor, TileScales
+from adjudge.generation.sampler import Sampler
+from adjudge.generation.sampling import Sampling
 from adjudge.models.blocks import rope_table
 from adjudge.models.decoder import open_decoder
 from adjudge.plan.cache import CacheSize, Chunk, pack_chunks
+from adjudge.plan.candidates import LEAST_CANDIDATES
 from tests.backends.cuda import bounds, plans, truncating_dot
 from tests.backends.cuda.plans import INTERPRETED, open_cuda
 from tests.support import decoder_cases
@@ -28,7 +31,7 @@ pytestmark = pytest.mark.gpu
 interpreted_only = pytest.mark.skipif(not INTERPRETED, reason="it looks inside Triton's interpreter")
 # One case of each kernel.
 _EACH_KERNEL = "product.*Q5_1.*96|head_linear.*Q8_0.*10|columns|rotated=6-.*True|value_size=24|conv.*300|groups=4"
-_EACH_KERNEL += "|delta.*12-.*True|experts-up=F8"
+_EACH_KERNEL += "|delta.*12-.*True|attention_layer.*selected|experts-up=F8"
 
 
 def sampled(names, pattern):
@@ -199,6 +202,76 @@ def test_a_prompt_and_then_single_tokens_give_the_references_logits(tmp_path, mo
     folder = random_decoder(tmp_path, architecture, dtype="F8_E4M3" if "seek" in architecture else "BF16", **small)
     with closing(open_cuda(open_decoder(Location("tiny", folder)).plan(64), precision)) as executor:
         plans.assert_decodes_like_reference(executor, [list(range(100, 126))], (24, 1))
+
+
+@pytest.mark.parametrize("format", sampled([name for name in QUANTIZED_FORMATS if name[0] == "Q"], "Q4_K|Q6_K"))
+def test_integer_products_of_a_step_keep_float32s_accuracy_beside_an_outlier(format):
+    case = decoder_cases.Case("integers")
+    (table := case.tensor(3, 768)).data[1, 5] = 3000
+    table.data[2] = 0
+    x = case.trace.norm(case.trace.embed(table, "ids"), case.tensor(768), None, 1e-6, centered=False)
+    with closing(open_cuda(case.trace.plan(case.trace.linear(x, case.matrix(21, 768, format))))) as executor:
+        plans.assert_decodes_like_reference(executor, [[0], [1], [2]])
+
+
+@pytest.mark.parametrize("rate", [-1e-3, -30.0], ids=["slow decay", "fast decay"])
+def test_the_chunked_delta_rule_on_a_prompt_that_repeats_a_token(rate):
+    case = decoder_cases.Case("repeats")
+    rates = Tensor("rate", "F32", np.full(1, rate, np.float32))
+    x, a, b = case.input(2 * 16 + 20), case.input(1, 3), case.input(1, 3)
+    plan = case.trace.plan(case.trace.gated_delta(x, a, b, rates, case.tensor(1), 1, 16, False))
+    with closing(open_cuda(plan)) as executor:
+        plans.assert_decodes_like_reference(executor, [[1, 2] * 5 + [3] * 30 + [4, 5] * 18], (41, 1, 34))
+
+
+def test_nan_is_not_lost_in_an_integer_product():
+    case = decoder_cases.Case("nan")
+    (table := case.tensor(1, 64)).data[0, 40] = np.nan
+    plan = case.trace.plan(case.trace.linear(case.trace.embed(table, "ids"), case.matrix(5, 64, "Q8_0")))
+    with closing(open_cuda(plan, "fp32")) as executor:
+        assert np.isnan(decoder_cases.run(executor, [[0]])[0][0]).all()
+
+
+def test_candidates_are_the_largest_logits_and_guesses_the_samplers_tokens():
+    case, width = decoder_cases.Case("candidates"), 17_001
+    table = case.tensor(7, width, scale=2)
+    table.data[1] -= 50
+    table.data[2] = table.data[2].round(1)  # some ties
+    table.data[3, :200] += 9  # the best lie together
+    table.data[4], table.data[5, 77], table.data[6, -1] = 1, np.nan, np.inf
+    conv = case.trace.causal_conv(case.input(16), case.tensor(16, 2))  # so it is a decoder
+    plan = case.trace.plan(case.trace.gather_rows(case.trace.embed(table, "ids")), conv)
+    settings = [{"temperature": 0}, {"min_p": 0.1}, {"top_k": 100, "top_p": 1, "temperature": 3}, *[{}] * 4]
+    samplers = [Sampler(Sampling(seed=row, **each), []) for row, each in enumerate(settings)]
+    with closing(open_cuda(plan, "fp32")) as executor:
+        batch = pack_chunks(plan, CacheSize(1), [Chunk(range(7), 0, [0], range(7))])
+        rows = executor.launch(batch, [sampler.draw(0) for sampler in samplers])
+        rows.wait()
+        for row, logits in enumerate(table.data[:4]):
+            ids, values, floor = rows.candidates(row)
+            assert len(ids) >= LEAST_CANDIDATES and ids.tolist() == np.flatnonzero(logits >= floor).tolist()
+            assert values.tolist() == logits[ids].tolist() and rows.guess(row) == samplers[row].sample(logits)
+        assert [(rows.candidates(row), rows.guess(row)) for row in (4, 5, 6)] == [(None, 0)] * 3
+        np.testing.assert_array_equal(rows.fetch(3, 6), table.data[3:6])
+
+
+@pytest.mark.verify
+def test_replies_are_the_same_whether_or_not_logits_stay_on_the_gpu(tmp_path, monkeypatch):
+    from adjudge.backends.cuda.executor import CudaExecutor
+
+    def launch(executor, batch, draws, chained=False):
+        chains.append(chained)
+        return plain_launch(executor, batch, draws, chained)
+
+    chains, plain_launch = [], CudaExecutor.launch
+    monkeypatch.setattr(CudaExecutor, "launch", launch)
+    folder = random_decoder(tmp_path, "qwen3", dtype="F16", num_hidden_layers=1, vocab_size=16384)
+    options = {"max_tokens": 3 if INTERPRETED else 200, "seed": 1, "ignore_eos": True}
+    with adjudge.load(folder, device="cuda", context=256, speculate=0, prefix_cache=False) as model:
+        reply = model.generate([5, 6], **options)
+        assert chains.count(True) >= options["max_tokens"] // 3
+        monkeypatch.setattr(CudaExecutor, "launch", lambda *_: None)
+        assert model.generate([5, 6], **options).token_ids == reply.token_ids
 
 
 @pytest.mark.parametrize("precision", sampled(["compensated", "fp16"], "compensated"), indirect=True)

@@ -20,6 +20,8 @@ def adapter(request, adapters):
     found = [each for each in adapters if (each.kind == "software") == (request.param == "software")]
     if not found and request.param == "software" and has_extra() and NATIVE_API == "vulkan":
         pytest.fail("there is no software Vulkan driver; install Debian's mesa-vulkan-drivers")
+    if not found and request.config.option.markexpr == "gpu":
+        pytest.fail("no GPU is visible to Vulkan or Metal, or the extra `vulkan` is missing")
     if not found:
         pytest.skip(f"no {request.param} adapter is visible, or the extra `vulkan` is missing")
     return max(found, key=lambda each: each.kind == "discrete")

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from adjudge.backends import cuda, open_executors, webgpu
+from adjudge.backends import cuda, open_executors, self_check, webgpu
 from adjudge.backends.cuda.driver import Gpu
 from adjudge.backends.webgpu import adapters
 from adjudge.backends.webgpu.adapters import NATIVE_API
@@ -119,6 +119,21 @@ def test_auto_passes_over_an_adapter_that_fails_the_self_check(machine, caplog):
     assert places("auto", replicas=2) == ["CPU", "CPU"]
     assert "using the CPU, not the GPU: Radeon failed its self-check" in caplog.text
     assert [worker.closed for worker in workers] == [True, True]
+
+
+def test_an_adapter_that_was_asked_for_is_refused_if_it_fails_the_self_check(machine):
+    workers = machine(RADEON, distort=lambda _, matrix: matrix * 1.01)
+    with pytest.raises(DeviceError, match="Radeon failed its self-check"):
+        places("vulkan")
+    assert workers[0].closed
+
+
+@pytest.mark.parametrize(("seconds", "expected"), [(0.5, "Iris fp32"), (2, "CPU")])
+def test_auto_takes_an_integrated_gpu_only_if_it_is_faster(machine, monkeypatch, caplog, seconds, expected):
+    workers = machine(IRIS)
+    monkeypatch.setattr(self_check, "_seconds", lambda executor, _: 1 if executor.backend == "cpu" else seconds)
+    assert places("auto") == [expected]
+    assert ("Iris is slower (2,000 ms against 1,000)" in caplog.text) == workers[0].closed == (expected == "CPU")
 
 
 def test_auto_takes_an_adapter_where_cuda_will_not_do(machine, monkeypatch, caplog):

@@ -10,10 +10,12 @@ from adjudge.backends import open_executors
 from adjudge.backends.self_check import check_against_cpu
 from adjudge.loading.families import open_encoder
 from adjudge.measuring.modes import agreement
-from adjudge.plan.batch import TokenSequence, pack
+from adjudge.plan.batch import pack
+from tests.backends.cuda.plans import NLI_LABELS, assert_like_reference, random_rows
 from tests.models.test_classifiers import write_by_transformers
 from tests.support import commands, recorded
 from tests.support.checkpoints import random_laya
+from tests.support.encoders import ENCODERS, random_encoder
 from tests.support.standins import standin
 
 EXACT = {"allow_truncation": True, "decimals": 17}
@@ -32,15 +34,6 @@ def assert_like_the_cpu(executor, rows):
     for ours, expected in zip(executor.run(batch), cpu.run(batch), strict=True):
         np.testing.assert_allclose(ours, expected, rtol=0, atol=2e-5 * np.abs(expected).max())
     cpu.close()
-
-
-def random_rows(plan, *lengths):
-    rng = np.random.default_rng(0)
-    bounds = {name: limit for name, limit in plan.inputs.items() if name != "positions"}
-    return [
-        TokenSequence([0, n // 2, n - 1], **{name: rng.integers(bounds[name], size=n) for name in bounds})
-        for n in lengths
-    ]
 
 
 @pytest.fixture(scope="module")
@@ -67,6 +60,21 @@ def test_base_stand_in(adapter):
     """A software driver takes most of a minute for each request."""
     with adjudge.load(base := standin("base"), device=adapter.flag, **EXACT) as model:
         assert largest_difference(model, base, "tickets-250", 2 if adapter.kind == "software" else None) <= 1e-4
+
+
+@pytest.mark.verify
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_answers_of_a_random_model_are_the_cpus(adapter, tmp_path, precision):
+    """It needs no download. On a GPU it has English Laya's shapes, and its batches take several submissions."""
+    if precision not in adapter.precisions:
+        pytest.skip(f"{adapter} has no {precision}")
+    is_software = adapter.kind == "software"
+    folder = random_laya(tmp_path, encoder=NARROW) if is_software else random_laya(tmp_path, "large")
+    bodies, results = recorded.requests("tickets-250")[: 1 if is_software else 4], []
+    for device, mode in (adapter.flag, precision), ("cpu", "fp32"):
+        with adjudge.load(folder, device=device, precision=mode, **EXACT) as model:
+            results.append(list(model.decide_many(bodies)))
+    assert agreement(*results).largest_change <= (1e-4 if precision == "fp32" else 0.02)
 
 
 def test_laya_cpps_command_line_runs_the_nearest_mode_and_says_so(adapter, tiny):
@@ -99,6 +107,13 @@ def test_the_parallel_layout(open_shared, tmp_path, monkeypatch):
 def test_classifiers(open_shared, tmp_path, recipe):
     plan = open_encoder(write_by_transformers(tmp_path, **recipe)).plan
     assert_like_the_cpu(open_shared(plan), random_rows(plan, 3, 150, 40))
+
+
+@pytest.mark.sampled(6)
+@pytest.mark.parametrize("model_type", sorted(ENCODERS, key=lambda name: "deberta" not in name))
+def test_each_encoder_architecture(open_shared, tmp_path, model_type):
+    plan = open_encoder(random_encoder(tmp_path, model_type, NLI_LABELS)).plan
+    assert_like_reference(open_shared(plan), random_rows(plan, 3, 150, 40))
 
 
 @pytest.mark.verify

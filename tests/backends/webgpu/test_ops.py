@@ -70,6 +70,15 @@ def test_a_row_has_the_same_bits_alone_and_in_a_batch_that_outgrows_the_buffers(
         assert [matrix.tobytes() for matrix in own] == [matrix.tobytes() for matrix in batched]
 
 
+def test_a_batch_has_the_same_bits_when_its_dispatches_are_submitted_in_parts(open_shared, monkeypatch):
+    case, plan = encoder_layer()
+    executor, batch = open_shared(plan), pack(plan, case.rows([3, 270, 33]))
+    whole = executor.run(batch)
+    monkeypatch.setattr(tuning, "submission_flops", lambda _: 5 * 10**6)
+    executor.run(pack(plan, case.rows([306])))  # so that nothing is left of the first results
+    assert [matrix.tobytes() for matrix in executor.run(batch)] == [matrix.tobytes() for matrix in whole]
+
+
 def test_a_row_of_nans_does_not_reach_its_neighbours(open_shared):
     case = op_cases.Case("nans")
     (table := case.tensor(3, 18)).data[2] = np.nan

@@ -18,6 +18,7 @@ from adjudge.backends.coreml.interface import INPUT, SEQUENCES, Description, out
 from adjudge.checkpoint.weights.tensor import Tensor
 from adjudge.checkpoint.weights.writing import narrowed
 from adjudge.plan import ops
+from adjudge.plan.batch import Ints
 from adjudge.plan.ops import GROUPS, POSITIONS, Function, Plan, Value
 
 Var = Any  # MIL's value. A matrix is [1, length, width]
@@ -133,10 +134,32 @@ class _Lowering:
 
     def _attention(self, op: ops.Attention) -> Var:
         query, key, value = (mb.transpose(x=self._heads(x, op.head_size), perm=[0, 2, 1, 3]) for x in op.operands)
-        query = mb.mul(x=query, y=_NUMBERS[self._precision](op.head_size**-0.5))  # first, to keep the sums in range
+        query = mb.mul(x=query, y=_NUMBERS[self._precision](op.scale))  # first, to keep the sums in range
         scores = mb.add(x=mb.matmul(x=query, y=key, transpose_y=True), y=self._mask(op))  # [1, heads, length, length]
+        if op.buckets is not None:
+            scores = self._add_relative_terms(op, op.buckets, scores, query, key)
         mixed = mb.matmul(x=mb.softmax(x=scores, axis=-1), y=value)
         return mb.reshape(x=mb.transpose(x=mixed, perm=[0, 2, 1, 3]), shape=[1, -1, op.out.width])
+
+    def _add_relative_terms(self, op: ops.Attention, buckets: Ints, scores: Var, scaled_query: Var, key: Var) -> Var:
+        heads, reach, number = op.out.width // op.head_size, len(buckets) // 2, _NUMBERS[self._precision]
+        distance = mb.minimum(x=mb.maximum(x=mb.sub(**self._pairs(POSITIONS)), y=-reach), y=reach)
+        bucket = mb.gather(x=buckets, indices=mb.add(x=distance, y=reach), axis=0)  # [1, queries, keys]
+        by_head = mb.tile(x=mb.expand_dims(x=bucket, axes=[1]), reps=[1, heads, 1, 1])
+
+        def positions(table: Tensor) -> Any:  # [1, heads, buckets, head_size]
+            return _values(table, self._precision).reshape(1, -1, heads, op.head_size).swapaxes(1, 2).copy()
+
+        if op.position_keys:
+            terms = mb.matmul(x=scaled_query, y=positions(op.position_keys), transpose_y=True)
+            scores = mb.add(x=scores, y=mb.gather_along_axis(x=terms, indices=by_head, axis=3))
+        if op.position_queries:
+            terms = mb.matmul(x=positions(op.position_queries) * number(op.scale), y=key, transpose_y=True)
+            scores = mb.add(x=scores, y=mb.gather_along_axis(x=terms, indices=by_head, axis=2))
+        if op.bias:
+            biases = mb.gather(x=_values(op.bias, self._precision), indices=bucket, axis=0)
+            scores = mb.add(x=scores, y=mb.transpose(x=biases, perm=[0, 3, 1, 2]))
+        return scores
 
     def _heads(self, x: Value, size: int) -> Var:
         return mb.reshape(x=self.read(x, self._precision), shape=[1, -1, x.width // size, size])

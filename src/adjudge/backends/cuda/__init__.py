@@ -4,7 +4,8 @@ This file picks the GPUs. torch and Triton are imported only once there is one t
 """
 
 import os
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import cycle, islice
 
@@ -12,13 +13,21 @@ from adjudge.backends.cuda.driver import Gpu, list_gpus
 from adjudge.backends.cuda.failures import guarded
 from adjudge.backends.cuda.modes import Mode, candidates, modes_of, refusal
 from adjudge.backends.executor import Executor
-from adjudge.backends.self_check import check_against_cpu
+from adjudge.backends.self_check import check_against_cpu, require_room
 from adjudge.errors import DeviceError, first_line
 from adjudge.plan.ops import Plan
 
 
-def open_cuda(plan: Plan, index: int | None, precision: str, replicas: int) -> list[Executor]:
-    """On the GPU with this index, or on all that have the precision."""
+def open_cuda(plan: Plan, index: int | None, precision: str, threads: int | None, replicas: int) -> list[Executor]:
+    """On the GPU with this index, or on all that have the precision, once each has matched the CPU."""
+    executors = open_unchecked(plan, index, precision, replicas)
+    if not _interpreting():  # the check is for the compiler and the hardware
+        with _closed_on_failure(executors):
+            check_against_cpu(executors, threads)
+    return executors
+
+
+def open_unchecked(plan: Plan, index: int | None, precision: str, replicas: int) -> list[Executor]:
     modes = candidates(precision)
     places = [(None, modes[0])] if _interpreting() else _places(list_gpus(), index, modes)
     with ExitStack() as undo:
@@ -36,13 +45,21 @@ def open_checked(plan: Plan, precision: str, threads: int | None, replicas: int)
         return []
     if _interpreting():
         raise DeviceError("TRITON_INTERPRET is set, which would run its kernels slowly on the CPU; unset it")
-    executors = open_cuda(plan, None, precision, replicas)
+    executors = open_unchecked(plan, None, precision, replicas)
+    with _closed_on_failure(executors):
+        for executor in executors:
+            require_room(executor)
+        check_against_cpu(executors, threads)
+    return executors
+
+
+@contextmanager
+def _closed_on_failure(executors: list[Executor]) -> Iterator[None]:
     with ExitStack() as undo:
         for executor in executors:
             undo.callback(executor.close)
-        check_against_cpu(executors, threads)
+        yield
         undo.pop_all()
-    return executors
 
 
 def _places(gpus: list[Gpu], index: int | None, modes: list[Mode]) -> list[tuple[Gpu, Mode]]:

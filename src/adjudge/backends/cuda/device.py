@@ -29,6 +29,7 @@ _UNWRITABLE = (errno.EACCES, errno.EROFS, errno.ENOSPC, errno.ENOTDIR)
 # One load or close at a time: torch allows a process one capture, and waiting for the whole GPU would spoil it.
 # The interpreter takes this too, since it patches Triton's globals while it runs.
 _ALONE = threading.RLock()
+_WORKSPACES = threading.Lock()  # cuBLAS's are not dropped while another model's product is being launched
 
 
 class Device(ABC):
@@ -57,7 +58,10 @@ class Device(ABC):
 
     @abstractmethod
     def multiply(self, out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor) -> None:
-        """16-bit operands, summed in float32. `out` has their type, or float32."""
+        """16-bit operands, summed in float32, which `out` is too."""
+
+    def release(self) -> None:  # noqa: B027 - a device may hold nothing
+        """While alone: give back what torch keeps for this device's sake."""
 
     @abstractmethod
     def alone(self) -> AbstractContextManager[None]:
@@ -87,7 +91,7 @@ class CudaDevice(Device):
         self.name = str(gpu)
         self.batch_tokens = batch_tokens_for(gpu.multiprocessors)
         self.memory = torch.device("cuda", gpu.index)
-        self._gpu = gpu
+        self._gpu, self._uses_cublas = gpu, not mode.exact
         self._turn = threading.Lock()
         with self.alone():
             _check_triton()
@@ -105,11 +109,14 @@ class CudaDevice(Device):
         return tune(mode, self._gpu.capability, self._gpu.multiprocessors, head_size)
 
     def multiply(self, out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor) -> None:
-        # With `out`, a caller's autocast does not apply.
-        if out.dtype == x.dtype:
-            torch.mm(x, weight, out=out)
-        else:
+        with _WORKSPACES:  # with `out`, a caller's autocast does not apply
             torch.mm(x, weight, out_dtype=out.dtype, out=out)
+
+    def release(self) -> None:
+        """Drop cuBLAS's workspaces. torch 2.11 keeps one for each stream for good, even if it lies in a dead pool."""
+        if self._uses_cublas:
+            with _WORKSPACES:
+                torch._C._cuda_clearCublasWorkspaces()
 
     @contextmanager
     def alone(self) -> Iterator[None]:
@@ -131,8 +138,7 @@ class CudaDevice(Device):
         return wait
 
     def record(self, launches: Sequence[Launch]) -> list[Launch]:
-        # Compiling and loading kernels cannot be captured, so each launch runs first. That is on the caller's stream:
-        # cuBLAS then takes its workspace for ours from the graphs' pool, where it stays valid even if torch drops it.
+        # Compiling and loading kernels cannot be captured, so each launch runs first.
         for launch in launches:
             launch()
         torch.cuda.synchronize()
@@ -140,7 +146,12 @@ class CudaDevice(Device):
         torch.cuda.empty_cache()  # a capture cannot do this when it runs short
         pool = torch.cuda.graph_pool_handle()
         with self.turn():
-            replays = [_capture(launch, pool) for launch in launches]
+            # cuBLAS must take a new workspace, from the graphs' pool. That one stays theirs once torch has dropped it.
+            self.release()
+            try:
+                replays = [_capture(launch, pool) for launch in launches]
+            finally:
+                self.release()
             for replay in replays:  # the first one sends a graph to the GPU
                 replay()
         return replays

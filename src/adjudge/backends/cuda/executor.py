@@ -1,6 +1,6 @@
 """Running batches: stage one in pinned memory, replay its bucket's graph, and copy the results back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -17,15 +17,18 @@ from adjudge.backends.cuda.device import Device, Launch
 from adjudge.backends.cuda.failures import guarded, largest_that_fits
 from adjudge.backends.cuda.modes import Mode
 from adjudge.backends.cuda.program import Program
+from adjudge.backends.cuda.resident import LEAST_WIDTH, DeviceLogits
 from adjudge.backends.cuda.staging import StagingLayout
 from adjudge.backends.executor import Executor, has_cache
 from adjudge.backends.self_check import CHECK_CACHE
 from adjudge.checkpoint.weights.formats import FORMATS
+from adjudge.checkpoint.weights.tensor import Floats
 from adjudge.errors import DeviceError
 from adjudge.plan import ops
 from adjudge.plan.batch import Batch, Outputs
 from adjudge.plan.cache import CacheSize, pages_for
-from adjudge.plan.ops import POSITIONS, Plan
+from adjudge.plan.candidates import Draw
+from adjudge.plan.ops import IDS, POSITIONS, Plan, RowKind
 
 T = TypeVar("T")
 
@@ -71,6 +74,7 @@ class CudaExecutor(Executor):
         self._mode = mode
         self._lost: str | None = None
         self.batch_tokens = device.batch_tokens
+        self.launches = has_cache(plan) and plan.outputs[0].width >= LEAST_WIDTH and not plan.prefill_only
         try:
             self._program = guarded(self.device, self._load)
             self._prepare(CHECK_CACHE if has_cache(plan) else None)
@@ -80,9 +84,19 @@ class CudaExecutor(Executor):
 
     def run(self, batch: Batch) -> Outputs:
         outputs = self._watched(partial(self._run, batch))
-        if self._mode.operand == "float16" and not all(np.isfinite(matrix).all() for matrix in outputs):
-            raise DeviceError(f"a value in the model is out of range for {self.precision}; use --precision fp32")
+        for matrix in outputs:
+            self._check_range(matrix)
         return outputs
+
+    def launch(self, batch: Batch, draws: Sequence[Draw], chained: bool = False) -> DeviceLogits | None:
+        bucket = smallest_that_holds(self._routes, batch)
+        if bucket is None or not self._resident or not batch.rows(RowKind.SELECTED):
+            return None
+        last, logits = self._resident
+        logits.wait()  # a step that was abandoned may still be reading this memory
+        self._watched(partial(self._queue, batch, self._routes[bucket], draws, logits, last if chained else None))
+        self._resident.reverse()
+        return logits
 
     def lost(self) -> str | None:
         return self._lost
@@ -124,6 +138,10 @@ class CudaExecutor(Executor):
                 self._lost = self._lost or str(error)
             raise
 
+    def _check_range(self, matrix: Floats) -> None:
+        if self._mode.operand == "float16" and not np.isfinite(matrix).all():
+            raise DeviceError(f"a value in the model is out of range for {self.precision}; use --precision fp32")
+
     def _run_padding(self) -> None:
         route = next(iter(self._routes.values()))  # the smallest
         with self._device.turn():
@@ -146,6 +164,7 @@ class CudaExecutor(Executor):
         with self._device.alone():
             self._routes: dict[Bucket, _Route] = {}
             self._trays: SimpleQueue[_Tray] = SimpleQueue()
+            self._resident: list[DeviceLogits] = []  # the last one launched comes first
             self._cache: DeviceCache | None = None
         if size is not None:
             with self._device.alone():
@@ -161,11 +180,13 @@ class CudaExecutor(Executor):
             layouts = [self._lay_out(bucket) for bucket in reversed(buckets)]
             trays = [self._new_tray(layouts[0]) for _ in range(self.concurrency)]
             staged = self._device.upload(trays[0].inputs.zero_())  # a batch that is all padding
+            resident = [self._new_logits(layouts[0]) for _ in range(2 * self.launches)]
             launches = self._device.record([self._launch(layout, staged) for layout in layouts])
         for layout, launch in zip(reversed(layouts), reversed(launches), strict=True):
             self._routes[layout.bucket] = _Route(layout, staged[: layout.size], launch)
         for tray in trays:
             self._trays.put(tray)
+        self._resident = resident
 
     def _run(self, batch: Batch) -> Outputs:
         bucket = smallest_that_holds(self._routes, batch)
@@ -197,6 +218,20 @@ class CudaExecutor(Executor):
         wait()
         return tuple(target.numpy().copy() for target in targets)
 
+    def _queue(
+        self, batch: Batch, route: _Route, draws: Sequence[Draw], logits: DeviceLogits, last: DeviceLogits | None
+    ) -> None:
+        length, tokens = staging.write(batch, route.layout, logits.inputs.numpy()), batch.rows(RowKind.TOKENS)
+        with self._device.turn():
+            route.staged[:length].copy_(logits.inputs[:length], non_blocking=True)
+            if last:
+                route.staged[route.layout.inputs[IDS]][:tokens].copy_(last.guesses[:tokens], non_blocking=True)
+            logits.keep(route.launch()[0], draws, route.layout.bucket.tokens >= _LONG_WAIT_TOKENS)
+
+    def _new_logits(self, layout: StagingLayout) -> DeviceLogits:
+        shape = layout.bucket.selected, self.plan.outputs[0].width
+        return DeviceLogits(self._device, layout.size, shape, self._watched, self._check_range)
+
     def _lay_out(self, bucket: Bucket) -> StagingLayout:
         pages = min(self._cache.size.pages, pages_for(self.plan.inputs[POSITIONS])) if self._cache else 0
         return staging.lay_out(self.plan, bucket, self._program.tuning.attention.queries, pages)
@@ -210,6 +245,8 @@ class CudaExecutor(Executor):
         return _Tray(self._device.pinned((layout.size,), torch.int32), outputs)
 
     def _release(self) -> None:
-        with vars(self).pop("_device").alone():
-            for name in "_routes", "_trays", "_cache", "_program":
+        device = vars(self).pop("_device")
+        with device.alone():
+            device.release()
+            for name in "_routes", "_trays", "_resident", "_cache", "_program":
                 vars(self).pop(name, None)

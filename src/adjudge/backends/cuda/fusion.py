@@ -13,6 +13,7 @@ from adjudge.backends.executor import has_cache
 from adjudge.checkpoint.weights.formats import PLAIN_FORMATS
 from adjudge.plan import ops
 from adjudge.plan.ops import Plan, Value
+from adjudge.plan.relative import RelativeAttention
 
 Readers = dict[int, list[tuple[ops.Op | None, Value]]]  # by buffer. None reads an output of the plan
 
@@ -127,6 +128,9 @@ def _reads(op: ops.Op, gemvs: dict[ops.Op, ops.Norm | None], prepared: Container
         norm = gemvs.get(op)
         x = norm.x if norm else op.x, Form.WIDE if op in gemvs else Form.OPERAND
         return [x, *([(op.residual, Form.WIDE)] if op.residual else [])]
+    if isinstance(op, RelativeAttention):
+        terms = [(value, Form.WIDE) for value in (op.query_terms, op.key_terms) if value]
+        return [*((value, Form.OPERAND) for value in (op.query, op.key, op.value)), *terms]
     if isinstance(op, ops.Experts):
         return [(op.x, Form.OPERAND), (op.routes, Form.WIDE)]
     if isinstance(op, ops.CachedAttention) and op in prepared:

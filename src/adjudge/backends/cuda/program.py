@@ -8,8 +8,9 @@ import torch
 from adjudge.backends.cuda.cache import DeviceCache
 from adjudge.backends.cuda.device import Device
 from adjudge.backends.cuda.fusion import Form, FusedOp, PreparedHeads, Schedule, schedule
-from adjudge.backends.cuda.kernels.attention import attention
+from adjudge.backends.cuda.kernels.attention import RelativeTables, attention
 from adjudge.backends.cuda.kernels.columns import gather_columns
+from adjudge.backends.cuda.kernels.delta import gated_delta
 from adjudge.backends.cuda.kernels.experts import mix_experts, route, sort_pairs, tile_fields
 from adjudge.backends.cuda.kernels.formats import Target
 from adjudge.backends.cuda.kernels.gemm import exact_gemm
@@ -17,7 +18,7 @@ from adjudge.backends.cuda.kernels.gemv import Epilogue, gemv
 from adjudge.backends.cuda.kernels.heads import HeadSource, prepare_heads
 from adjudge.backends.cuda.kernels.mean import mean_rows
 from adjudge.backends.cuda.kernels.paged import Paging, paged_attention, write_cache
-from adjudge.backends.cuda.kernels.recurrent import Recurrence, causal_conv, gated_delta
+from adjudge.backends.cuda.kernels.recurrent import Recurrence, causal_conv
 from adjudge.backends.cuda.kernels.rope import rope
 from adjudge.backends.cuda.kernels.rowwise import Normalization, rowwise
 from adjudge.backends.cuda.kernels.stored import Stored, look_up
@@ -29,6 +30,7 @@ from adjudge.backends.cuda.weights import DeviceWeights, padded
 from adjudge.checkpoint.weights.formats import PLAIN_FORMATS
 from adjudge.plan import ops
 from adjudge.plan.ops import GROUPS, POSITIONS, Plan, RowKind, Value
+from adjudge.plan.relative import RelativeAttention, with_relative_tables
 
 
 @dataclass
@@ -70,6 +72,7 @@ class _Run:
 
 class Program:
     def __init__(self, plan: Plan, mode: Mode, device: Device) -> None:
+        plan = with_relative_tables(plan)
         head_size = max((op.head_size for op in plan.ops if isinstance(op, ops.Attention)), default=0)
         self.tuning = device.tune(mode, head_size)
         self._outputs = plan.outputs
@@ -92,6 +95,9 @@ class Program:
         op, tuning, weights = fused.op, self.tuning, self._weights
         if isinstance(op, ops.Linear):
             (self._gemv if op in run.schedule.gemvs else self._linear)(op, fused, run)
+            return
+        if isinstance(op, ops.HeadLinear):
+            self._keep(run, op.out, self._stored_gemm(op.x, weights.stored[op][0], run, op.out.width, op.heads))
             return
         out, norm = self._allocate(run, op.out), self._norm(run, fused.norm)
         match op:
@@ -117,10 +123,11 @@ class Program:
                 tiles = run.tiles(RowKind.SELECTED)
                 mean_rows(out, self._read(run, op.x), tiles, run.layout.tile_queries, len(run.selected()))
             case ops.Attention():
-                operands = [self._read(run, value, Form.OPERAND) for value in op.operands]
+                operands = [self._read(run, value, Form.OPERAND) for value in (op.query, op.key, op.value)]
                 selected = run.selected() if op.query.rows is RowKind.SELECTED else None
                 tiles, groups = run.tiles(op.query.rows), run.input(GROUPS) if op.grouped else None
-                attention(tuning.attention, out, op, operands, tiles, selected, run.input(POSITIONS), groups)
+                positions, relative = run.input(POSITIONS), self._relative_tables(op, run)
+                attention(tuning.attention, out, op, operands, tiles, selected, positions, groups, relative)
             case PreparedHeads():
                 self._prepare_heads(op, run, out)
             case ops.CachedAttention():
@@ -137,8 +144,6 @@ class Program:
                 gated_delta(tuning, out, op, operands, [weights.vectors[v] for v in op.tensors], run.recurrence(op))
             case ops.GatherColumns():
                 gather_columns(tuning, out, weights.indices[op], *(self._read(run, value) for value in op.operands))
-            case ops.HeadLinear():
-                rowwise(tuning, out, self._stored_gemm(op.x, weights.stored[op][0], run, op.out.width, op.heads))
             case ops.Route():
                 route(tuning, out, op, self._read(run, op.x), weights.vectors.get(op.bias))
             case ops.Experts():
@@ -179,11 +184,14 @@ class Program:
             epilogue = Epilogue(vectors.get(op.bias), op.function, bool(op.gate), vectors.get(op.gate_bias), residual)
             self._launch_gemv(op, run, self._allocate(run, op.out), self._weights.stored[op][0], epilogue)
             return
-        x = self._share_of_product(op, run, self._joined_gemv)[:, :, : op.out.width]
-        if self._forms(run, op.out) == {Form.WIDE}:
-            run.buffers[op.out.buffer] = Target(x)
+        self._keep(run, op.out, self._share_of_product(op, run, self._joined_gemv)[:, :, : op.out.width])
+
+    def _keep(self, run: _Run, value: Value, product: torch.Tensor) -> None:
+        """Make a product the value, without a copy if it is read as it is."""
+        if len(product) == 1 and self._forms(run, value) == {Form.WIDE}:
+            run.buffers[value.buffer] = Target(product)
         else:
-            rowwise(self.tuning, self._allocate(run, op.out), x)
+            rowwise(self.tuning, self._allocate(run, value), product)
 
     def _joined_gemv(self, op: ops.Linear, run: _Run) -> torch.Tensor:
         matrix, bias, _ = self._weights.joined[op]
@@ -236,6 +244,12 @@ class Program:
         product = self._device.empty((parts, x.shape[1], width), torch.float32)
         stored_gemm(self.tuning, tile, product, x, weight, run.count(value.rows), most, heads)
         return product
+
+    def _relative_tables(self, op: ops.Attention, run: _Run) -> RelativeTables:
+        if not isinstance(op, RelativeAttention):
+            return RelativeTables()
+        terms = (None if value is None else self._read(run, value) for value in (op.query_terms, op.key_terms))
+        return RelativeTables(self._weights.vectors[op.distances], *terms)
 
     def _prepare_heads(self, op: PreparedHeads, run: _Run, out: Target) -> None:
         query, key = (

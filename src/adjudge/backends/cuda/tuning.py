@@ -34,6 +34,10 @@ class AttentionTile:
         """Steps whose keys and values are on their way to shared memory. A window is only three steps long."""
         return 2 if self.tensor_cores else 1
 
+    def with_lookups(self) -> "AttentionTile":
+        """Return a tile that leaves registers for the addresses of relative-position terms, one for each score."""
+        return replace(self, keys=max(16, self.keys // 2), registers=_ALL_REGISTERS)
+
 
 @dataclass(frozen=True)
 class GemmTile:

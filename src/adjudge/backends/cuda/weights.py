@@ -18,6 +18,7 @@ from adjudge.backends.cuda.modes import Mode
 from adjudge.checkpoint.weights.tensor import Tensor
 from adjudge.plan import ops
 from adjudge.plan.ops import Plan
+from adjudge.plan.relative import RelativeAttention
 
 
 def padded(width: int) -> int:
@@ -35,7 +36,7 @@ class JoinedWeights(NamedTuple):
 
 class DeviceWeights:
     def __init__(self, plan: Plan, mode: Mode, device: Device) -> None:
-        self.vectors: dict[Tensor | None, torch.Tensor] = {}  # in float32, as is a convolution's [taps, channels]
+        self.vectors: dict[Tensor | None, torch.Tensor] = {}  # in float32, as are a few small tables
         self.indices: dict[ops.GatherColumns, torch.Tensor] = {}
         # An encoder's plain weights, converted for its precision: [depth, width] each, with a gate's columns after the
         # weight's own. A second matrix is the low part.
@@ -70,6 +71,8 @@ class DeviceWeights:
                     self.stored[op] = [_upload_experts(stack, device) for stack in stacks]
                 case ops.CausalConv():
                     self.vectors[op.weight] = device.upload(_to_torch(op.weight.to_float32().T))
+                case RelativeAttention() if op.distances:
+                    self.vectors[op.distances] = device.upload(_to_torch(op.distances.data))
                 case ops.GatherColumns():
                     self.indices[op] = device.upload(_to_torch(op.index))
             for vector in (tensor for tensor in op.tensors if tensor.data.ndim == 1):

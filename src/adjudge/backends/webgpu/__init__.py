@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing
 from itertools import cycle, islice
 
 from adjudge.backends.executor import Executor, has_cache
-from adjudge.backends.self_check import check_against_cpu
+from adjudge.backends.self_check import check_against_cpu, require_faster_than_cpu
 from adjudge.backends.webgpu.adapters import KINDS, NATIVE_API, Adapter, adapters_of, connect, has_extra, may_have_gpu
 from adjudge.backends.webgpu.connection import WorkerConnection
 from adjudge.errors import DeviceError
@@ -16,8 +16,10 @@ _AS_FP32 = ("auto", "compensated", "bf16")  # fp16 has more bits than bf16, but 
 _log = logging.getLogger("adjudge")
 
 
-def open_webgpu(plan: Plan, api: str, index: int | None, precision: str, replicas: int) -> list[Executor]:
-    """On the adapter with this index, or on the best that have the precision."""
+def open_webgpu(
+    plan: Plan, api: str, index: int | None, precision: str, threads: int | None, replicas: int
+) -> list[Executor]:
+    """On the adapter with this index, or on the best that have the precision, once each has matched the CPU."""
     if has_cache(plan):
         raise DeviceError(f"the {api} backend runs encoders, and this model is a decoder; use --device cpu or cuda")
     mode = _mode(api, precision)
@@ -25,6 +27,7 @@ def open_webgpu(plan: Plan, api: str, index: int | None, precision: str, replica
         first = undo.enter_context(closing(connect(api)))
         places = _places(adapters_of(first, api), api, index, mode)
         executors = _open_replicas(undo, plan, first, places, mode, replicas)
+        check_against_cpu(executors, threads, full_batch=places[0].kind != "software")  # which has one tile
         undo.pop_all()
     if index is None and places[0].kind == "software":
         _log.warning("%s is a software driver, and much slower than --device cpu", places[0])
@@ -42,8 +45,11 @@ def open_checked(plan: Plan, precision: str, threads: int | None, replicas: int)
         if not real:
             return []
         mode = _mode(NATIVE_API, precision)
-        executors = _open_replicas(undo, plan, first, _places(real, NATIVE_API, None, mode), mode, replicas)
+        places = _places(real, NATIVE_API, None, mode)
+        executors = _open_replicas(undo, plan, first, places, mode, replicas)
         check_against_cpu(executors, threads)
+        if places[0].kind != "discrete":  # it shares the CPU's memory and power, and many are the slower of the two
+            require_faster_than_cpu(executors[0], threads)
         undo.pop_all()
     _say_if_changed(NATIVE_API, precision, mode)
     return executors

@@ -8,6 +8,8 @@ from adjudge.backends.webgpu.adapters import Adapter
 from adjudge.backends.webgpu.connection import WorkerConnection
 from adjudge.backends.webgpu.memory import WeightBuffers
 from adjudge.backends.webgpu.program import OPS, STAGED, ShaderProgram
+from adjudge.backends.webgpu.staging import FIRST_GROUP
+from adjudge.backends.webgpu.submissions import cut
 from adjudge.checkpoint.weights.formats import PLAIN_FORMATS
 from adjudge.errors import DeviceError
 from adjudge.plan.batch import Batch, Outputs, TokenSequence, pack
@@ -48,7 +50,7 @@ class WebGpuExecutor(Executor):
 
     def _run(self, batch: Batch) -> Outputs:
         staged, dispatches = self._program.staging.write(batch), self._program.dispatches(batch)
-        if any(max(across, down) > self._adapter.grid_size for _, across, down in dispatches):
+        if any(max(across, down) > self._adapter.grid_size for _, across, down, _ in dispatches):
             raise MemoryError
         if (
             self._adapter.kind == "software"
@@ -61,7 +63,9 @@ class WebGpuExecutor(Executor):
 
         places = [(value, self._program.activations[value]) for value in self.plan.outputs]
         results = [(matrix.buffer, 4 * batch.rows(value.rows) * matrix.layout.stride) for value, matrix in places]
-        floats = np.frombuffer(self._connection.call("run", (STAGED, staged), dispatches, results), np.float32)
+        submissions = cut(dispatches, tuning.submission_flops(self._adapter))
+        reply = self._connection.call("run", (STAGED, staged), 4 * FIRST_GROUP, submissions, results)
+        floats = np.frombuffer(reply, np.float32)
         parts = np.split(floats, np.cumsum([size // 4 for _, size in results[:-1]], dtype=int))
         return tuple(
             part.reshape(-1, matrix.layout.stride)[:, value.column : value.column + value.width].copy()

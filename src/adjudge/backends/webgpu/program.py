@@ -6,17 +6,20 @@ from functools import cache, partial
 from pathlib import Path
 
 import jinja2
+import numpy as np
 
 from adjudge.backends.webgpu import tuning
 from adjudge.backends.webgpu.adapters import Adapter
 from adjudge.backends.webgpu.memory import Activations, DeviceMatrix, MatrixLayout, WeightBuffers
-from adjudge.backends.webgpu.staging import AttentionTiles, Input, Selected, Staging
+from adjudge.backends.webgpu.staging import FIRST_GROUP, AttentionTiles, Input, Selected, Staging
+from adjudge.backends.webgpu.submissions import Dispatch
 from adjudge.backends.webgpu.tuning import ceil_div
 from adjudge.checkpoint.weights.tensor import Tensor
 from adjudge.errors import DeviceError
 from adjudge.plan import ops
 from adjudge.plan.batch import Batch
 from adjudge.plan.ops import GROUPS, POSITIONS, Plan, RowKind
+from adjudge.plan.relative import RelativeAttention, with_relative_tables
 
 OPS = (
     *(ops.Embed, ops.GatherRows, ops.MeanRows, ops.Linear, ops.Norm),
@@ -38,13 +41,14 @@ class _Launch:
 
     steps: tuple[int, ...]
     key: object
-    choose: Callable[[Batch], tuple[int, int, int]]  # which step, and its grid
+    choose: Callable[[Batch], Dispatch]  # whose step counts among these
 
 
 class ShaderProgram:
     """Making one uploads the weights."""
 
     def __init__(self, plan: Plan, adapter: Adapter, precision: str, weights: WeightBuffers) -> None:
+        plan = with_relative_tables(plan)
         self.activations = Activations(plan)
         self.staging = Staging()
         self.steps: list[tuple[str, list[str]]] = []
@@ -53,15 +57,15 @@ class ShaderProgram:
         for op in plan.ops:
             self._lower(op)
 
-    def dispatches(self, batch: Batch) -> list[tuple[int, int, int]]:
+    def dispatches(self, batch: Batch) -> list[Dispatch]:
         """Steps and their grids, in order."""
-        chosen: dict[object, tuple[int, int, int]] = {}
+        chosen: dict[object, Dispatch] = {}
         dispatches = []
         for launch in self._launches:
             if launch.key not in chosen:
                 chosen[launch.key] = launch.choose(batch)
-            which, across, down = chosen[launch.key]
-            dispatches.append((launch.steps[which], across, down))
+            which, across, down, flops = chosen[launch.key]
+            dispatches.append(Dispatch(launch.steps[which], across, down, flops))
         return dispatches
 
     def _lower(self, op: ops.Op) -> None:
@@ -85,7 +89,11 @@ class ShaderProgram:
             case ops.Norm():
                 self._norm(op)
             case ops.Linear():
-                self._linear(op)
+                reads = self._tensors(weight=op.weight, bias=op.bias, gate=op.gate, gate_bias=op.gate_bias)
+                reads |= {"residual": values[op.residual]} if op.residual else {}
+                self._product(op, reads, 1, op.function)
+            case ops.HeadLinear():
+                self._product(op, self._tensors(weight=op.weight), op.heads, None)
             case ops.Attention():
                 self._attention(op)
 
@@ -102,22 +110,28 @@ class ShaderProgram:
         step = self._step("norm", op, reads, run, epsilon=op.epsilon, centered=op.centered)
         self._launch_by_rows(step, op.out.rows, op.out.width // run)
 
-    def _linear(self, op: ops.Linear) -> None:
-        reads = {"x": self.activations[op.x]}
-        reads |= self._tensors(weight=op.weight, bias=op.bias, gate=op.gate, gate_bias=op.gate_bias)
-        reads |= {"residual": self.activations[op.residual]} if op.residual else {}
-        kind, width, gated = op.out.rows, op.out.width, op.gate is not None
+    def _product(
+        self,
+        op: ops.Linear | ops.HeadLinear,
+        others: dict[str, DeviceMatrix],
+        heads: int,
+        function: ops.Function | None,
+    ) -> None:
+        kind, width, depth, gated = op.out.rows, op.out.width // heads, op.x.width // heads, "gate" in others
+        reads = {"x": self.activations[op.x].in_runs(depth), **others}
         # The selected rows are few and their error goes straight to the answer: one tile serves them, in float32.
         tiles = tuning.tiles_of(self._adapter)[0 if kind is RowKind.TOKENS else -1 :]
         half = self._half and kind is RowKind.TOKENS
-        step = partial(self._step, "linear", op, reads, width, function=op.function, half=half)
+        step = partial(self._step, "linear", op, reads, width, function=function, half=half)
 
-        def choose(batch: Batch) -> tuple[int, int, int]:
+        def choose(batch: Batch) -> Dispatch:
             rows = batch.rows(kind)
-            tile = tuning.best_tile(self._adapter, tiles, rows, width, gated)
-            return tiles.index(tile), *tile.grid(rows, width, gated)
+            tile = tuning.best_tile(self._adapter, tiles, rows, op.out.width, gated)
+            across, down = tile.grid(rows, width, gated)
+            return Dispatch(tiles.index(tile), across, down * heads, 2 * tile.rows * depth * op.out.width * (1 + gated))
 
-        self._launches.append(_Launch(tuple(step(tile=tile) for tile in tiles), (kind, width, gated), choose))
+        key = kind, heads, width, depth, gated
+        self._launches.append(_Launch(tuple(step(tile=tile) for tile in tiles), key, choose))
 
     def _attention(self, op: ops.Attention) -> None:
         if op.head_size > tuning.LARGEST_HEAD:
@@ -132,12 +146,22 @@ class ShaderProgram:
             "groups": section(Input(GROUPS)) if op.grouped else None,
             "selected": section(Selected()) if op.out.rows is RowKind.SELECTED else None,
         }
-        step = self._step("attention", op, reads, op.head_size, mask=tiles, **sections)
-        self._launches.append(_Launch((step,), (tiles, heads), lambda batch: (0, tiles.count(batch), heads)))
+        reach = 0
+        if isinstance(op, RelativeAttention) and op.distances:
+            reach, reads["distances"] = op.distances.shape[0] // 2, self._weights.whole(op.distances)
+            terms = {"query_terms": op.query_terms, "key_terms": op.key_terms}
+            reads |= {name: self.activations[x].in_runs(x.width // heads) for name, x in terms.items() if x}
+        step = self._step("attention", op, reads, op.head_size, mask=tiles, scale=op.scale, reach=reach, **sections)
+
+        def choose(batch: Batch) -> Dispatch:
+            longest = int(np.diff(batch.offsets[RowKind.TOKENS]).max())
+            return Dispatch(0, tiles.count(batch), heads, 4 * tiles.queries * longest * op.out.width)
+
+        self._launches.append(_Launch((step,), (tiles, heads, op.head_size), choose))
 
     def _launch_by_rows(self, step: int, kind: RowKind, across: int) -> None:
-        def choose(batch: Batch) -> tuple[int, int, int]:
-            return 0, across, ceil_div(batch.rows(kind), tuning.ROWS)
+        def choose(batch: Batch) -> Dispatch:
+            return Dispatch(0, across, ceil_div(batch.rows(kind), tuning.ROWS))
 
         self._launches.append(_Launch((step,), (kind, across), choose))
 
@@ -158,5 +182,5 @@ class ShaderProgram:
 @cache
 def _source(kernel: str, out: MatrixLayout, reads: tuple[tuple[str, MatrixLayout], ...], **settings: object) -> str:
     """Sizes are constants in it, so the layers of a model share their kernels."""
-    sizes = {"ROWS": tuning.ROWS, "ROW_THREADS": tuning.ROW_THREADS}
+    sizes = {"ROWS": tuning.ROWS, "ROW_THREADS": tuning.ROW_THREADS, "FIRST_GROUP": FIRST_GROUP}
     return _TEMPLATES.get_template(f"{kernel}.wgsl").render(out=out, reads=dict(reads), **sizes, **settings)

@@ -1,4 +1,4 @@
-"""A batch as one array of integers: its rows of each kind, where each section starts, and the sections."""
+"""A batch as one array of integers: its rows of each kind, FIRST_GROUP, where each section starts, and the sections."""
 
 from dataclasses import dataclass
 from itertools import accumulate
@@ -9,6 +9,8 @@ from adjudge.backends.webgpu.tuning import ceil_div
 from adjudge.plan.batch import Batch, Ints
 from adjudge.plan.ops import POSITIONS, RowKind
 
+FIRST_GROUP = len(RowKind)  # the place of a number that is 0, but while part of a dispatch runs
+_HEADER = FIRST_GROUP + 1
 _APART = 2**26  # between the positions of two sequences: more than a position and two windows
 _ANY_DISTANCE = 2**24  # positions stay below this
 
@@ -69,9 +71,9 @@ class Staging:
 
     def include(self, section: Section) -> int:
         """The place in the array that says where this section starts."""
-        return self._sections.setdefault(section, len(RowKind) + len(self._sections))
+        return self._sections.setdefault(section, _HEADER + len(self._sections))
 
     def write(self, batch: Batch) -> bytes:
         parts = [section.values(batch).ravel() for section in self._sections]
-        starts = accumulate(map(len, parts[:-1]), initial=len(RowKind) + len(parts))
-        return np.concatenate([[*map(batch.rows, RowKind), *starts], *parts], dtype=np.int32).tobytes()
+        starts = accumulate(map(len, parts[:-1]), initial=_HEADER + len(parts))
+        return np.concatenate([[*map(batch.rows, RowKind), 0, *starts], *parts], dtype=np.int32).tobytes()

@@ -46,8 +46,16 @@ def best_tile(adapter: Adapter, tiles: tuple[Tile, ...], rows: int, width: int, 
 
 
 def batch_tokens(adapter: Adapter) -> int:
-    """A driver resets a GPU that is busy for 2 s. 1,024 tokens of the largest encoder are 0.7 TFLOP."""
+    """1,024 tokens of the largest encoder are 0.7 TFLOP, for which an integrated GPU may take a second."""
     return 4096 if adapter.kind == "discrete" else 1024
+
+
+def submission_flops(adapter: Adapter) -> int:
+    """A driver's watchdog times each submission, and results may be wrong after it strikes.
+
+    A discrete GPU then needs 0.1 TFLOP/s to stay within 2 s, and any other a quarter of that.
+    """
+    return 200 * 10**9 if adapter.kind == "discrete" else 50 * 10**9
 
 
 def attention_queries(head_size: int) -> int:

@@ -57,29 +57,46 @@ class Worker:
             self._buffers[name] = self._device.create_buffer(size=size, usage=usage)
 
     def run(
-        self, staged: tuple[str, bytes], dispatches: list[tuple[int, int, int]], results: list[tuple[str, int]]
+        self,
+        staged: tuple[str, bytes],
+        first_group_at: int,
+        submissions: list[tuple[int, list[tuple[int, int, int]]]],
+        results: list[tuple[str, int]],
     ) -> bytearray:
-        """Write one buffer, run steps on their grids in one submission, and return the starts of others, joined."""
+        """Write one buffer, run steps on their grids, and return the starts of other buffers, joined.
+
+        Each submission's first workgroup goes into the written buffer, at the given byte.
+        """
         size = sum(count for _, count in results)
         if _READBACK not in self._buffers or self._buffers[_READBACK].size < size:
             self.allocate({_READBACK: 2 * size})
-        encoder = self._device.create_command_encoder()
+        queue, batch, readback = self._device.queue, self._buffers[staged[0]], self._buffers[_READBACK]
+        queue.write_buffer(batch, 0, staged[1])
+        written = 0
+        for number, (first_group, dispatches) in enumerate(submissions, 1):
+            if first_group != written:
+                queue.write_buffer(batch, first_group_at, first_group.to_bytes(4, "little"))
+                written = first_group
+            encoder = self._device.create_command_encoder()
+            self._encode(encoder, dispatches)
+            if number == len(submissions):
+                offset = 0
+                for name, count in results:
+                    encoder.copy_buffer_to_buffer(self._buffers[name], 0, readback, offset, count)
+                    offset += count
+            queue.submit([encoder.finish()])
+        readback.map_sync("READ", 0, size)
+        data = bytearray(readback.read_mapped(copy=False))
+        readback.unmap()
+        return data
+
+    def _encode(self, encoder: Any, dispatches: list[tuple[int, int, int]]) -> None:
         commands = encoder.begin_compute_pass()
         for step, across, down in dispatches:
             commands.set_pipeline(self._steps[step][0])
             commands.set_bind_group(0, self._groups.get(step) or self._bind(step))
             commands.dispatch_workgroups(across, down)
         commands.end()
-        readback, offset = self._buffers[_READBACK], 0
-        for name, count in results:
-            encoder.copy_buffer_to_buffer(self._buffers[name], 0, readback, offset, count)
-            offset += count
-        self._device.queue.write_buffer(self._buffers[staged[0]], 0, staged[1])
-        self._device.queue.submit([encoder.finish()])
-        readback.map_sync("READ", 0, size)
-        data = bytearray(readback.read_mapped(copy=False))
-        readback.unmap()
-        return data
 
     def _compile(self, source: str, buffers: int) -> tuple[Any, Any]:
         kinds = ["storage", *["read-only-storage"] * (buffers - 1)]

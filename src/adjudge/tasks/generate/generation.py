@@ -18,6 +18,7 @@ from adjudge.generation.results import Completion, FinishReason, Logprob
 from adjudge.generation.sampler import Sampler, largest, log_softmax
 from adjudge.generation.sampling import Sampling
 from adjudge.generation.text import TextStream
+from adjudge.plan.candidates import Candidates, Draw
 from adjudge.tasks.generate.speculation import Drafter
 
 # A reader's thread takes a core from the kernels, so it is woken no more often than a screen is drawn.
@@ -53,6 +54,7 @@ class Generation(DecodeJob):
         self._sampler, self._text = Sampler(sampling, prompt), TextStream(sampling.stop)
         self._drafter = drafter
         self._alternatives = sampling.logprobs
+        self.takes_candidates = self._sampler.takes_candidates and constraint is None and sampling.logprobs is None
         self._end_ids = () if sampling.ignore_eos and not constraint else tokenizer.end_ids
         # Special tokens have no text, unless a stop string or the parser looks for it.
         markers = [*sampling.stop, *(parser.markers if parser else ())]
@@ -70,6 +72,18 @@ class Generation(DecodeJob):
         token = self._sampler.sample(logits)
         if logprobs is not None:
             logprob = describe_token(token, logprobs, self._alternatives, tokenizer)
+        return self._add(token, logprob)
+
+    def extend_from(self, candidates: Candidates) -> int | None:
+        token = self._sampler.sample_from(candidates)
+        return None if token is None else self._add(token, None)
+
+    def draw(self, ahead: int) -> Draw | None:
+        has_draft_model = self._drafter and self._drafter.has_model  # whose guesses go further
+        return self._sampler.draw(ahead) if self.takes_candidates and not has_draft_model else None
+
+    def _add(self, token: int, logprob: Logprob | None) -> int:
+        tokenizer = self._tokenizer
         stops = token in self._end_ids
         is_hidden = stops or (tokenizer.is_special(token) and token not in self._shown)
         if self._constraint and not stops:

@@ -105,6 +105,7 @@ class Drafter:
 
     def __init__(self, speculation: Speculation, prompt: Sequence[int]) -> None:
         self._speculation = speculation
+        self.has_model = speculation.model is not None
         self._lookup = PromptLookup(prompt)
         self._ids = array("i", prompt)
         self._model_rate = _MODEL_PRIOR

@@ -3,6 +3,7 @@
 # mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
 
 import math
+from typing import NamedTuple
 
 import torch
 import triton
@@ -14,6 +15,15 @@ from adjudge.backends.cuda.tuning import AttentionTile
 from adjudge.plan.ops import Attention
 
 _TILE_FIELDS = tl.constexpr(TILE_FIELDS)
+_LOG2_E = tl.constexpr(math.log2(math.e))  # the hardware's exponential is in base 2
+
+
+class RelativeTables(NamedTuple):
+    """Those of a `RelativeAttention`."""
+
+    distances: torch.Tensor | None = None
+    query_terms: torch.Tensor | None = None
+    key_terms: torch.Tensor | None = None
 
 
 def attention(
@@ -25,16 +35,24 @@ def attention(
     selected: torch.Tensor | None,
     positions: torch.Tensor,
     groups: torch.Tensor | None,
+    relative: RelativeTables,
 ) -> None:
     """`operands` are the queries, keys and values. `selected` has each query's token, unless queries are all tokens."""
     parts, rows, width = operands[0].shape
-    reads_positions = op.causal or op.window is not None
+    distances, *terms = relative
+    reads_positions = op.causal or op.window is not None or distances is not None
+    if distances is not None:
+        tile = tile.with_lookups()
     _attention[len(tiles) // TILE_FIELDS, width // op.head_size](
         *(argument for matrix in operands for argument in (matrix, matrix.stride(0), matrix.stride(1))),
-        *(*out, rows, tiles, selected, positions if reads_positions else None, groups),
+        *(*out, rows, tiles, selected, positions if reads_positions else None, groups, *relative),
         WIDTH=width,
         HEAD=op.head_size,
-        SCALE=math.log2(math.e) / math.sqrt(op.head_size),  # the hardware's exponential is in base 2
+        SCALE=_LOG2_E.value * op.scale,
+        REACH=0 if distances is None else len(distances) // 2,
+        PITCH=0 if distances is None else distances.shape[1],
+        QUERY_TERMS=0 if terms[0] is None else terms[0].shape[2],
+        KEY_TERMS=0 if terms[1] is None else terms[1].shape[2],
         WINDOW=op.window,
         CAUSAL=op.causal,
         SPLIT=parts > 1,
@@ -66,9 +84,16 @@ def _attention(
     selected,
     positions,
     groups,
+    distances,
+    query_terms,
+    key_terms,
     WIDTH: tl.constexpr,
     HEAD: tl.constexpr,
     SCALE: tl.constexpr,
+    REACH: tl.constexpr,
+    PITCH: tl.constexpr,
+    QUERY_TERMS: tl.constexpr,
+    KEY_TERMS: tl.constexpr,
     WINDOW: tl.constexpr,
     CAUSAL: tl.constexpr,
     SPLIT: tl.constexpr,
@@ -125,6 +150,16 @@ def _attention(
                 visible = visible & (tl.abs(behind) <= WINDOW)
             if CAUSAL:
                 visible = visible & (behind >= 0)
+        if distances is not None:
+            distance = distances + (tl.minimum(tl.maximum(behind, -REACH), REACH) + REACH) * PITCH
+            if PITCH > 1:
+                scores += tl.load(distance + 1 + tl.program_id(1)) * _LOG2_E
+            bucket, own = tl.load(distance).to(tl.int32), (row - query_start)[:, None]
+            if query_terms is not None:
+                scores += _terms(query_terms, query_start, own, bucket, QUERY_TERMS, WIDTH // HEAD) * SCALE
+            if key_terms is not None:
+                others = tl.minimum(other, key_stop - 1)[None, :] - start
+                scores += _terms(key_terms, start, others, bucket, KEY_TERMS, WIDTH // HEAD) * SCALE
         if groups is not None:
             group = tl.load(groups + other, exists, 0)[None, :]
             visible = visible & ((own_group == group) | (own_group == 0) | (group == 0))
@@ -137,6 +172,13 @@ def _attention(
     offsets, out_stride = out_row.to(tl.int64) * WIDTH + column, rows.to(tl.int64) * WIDTH
     mixed *= (1 / total * GAIN)[:, None]
     store(mixed, wide, operand, offsets, out_stride, (out_row < query_stop) & in_head, SPLIT)
+
+
+@triton.jit
+def _terms(table, first_row, rows, bucket, WIDTH: tl.constexpr, HEADS: tl.constexpr):
+    """Offsets from the first row fit in 32 bits, which halves their registers."""
+    table += tl.cast(first_row, tl.int64) * WIDTH + tl.program_id(1) * (WIDTH // HEADS)
+    return tl.load(table + (rows * WIDTH + bucket))
 
 
 @triton.jit

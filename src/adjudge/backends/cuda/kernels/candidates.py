@@ -1,4 +1,7 @@
-"""The largest values of each row, so that a sampler needs a few kilobytes of a row of logits and not all of it."""
+"""The largest values of each row of logits, and a guess at the token that the host will sample from them.
+
+The host then needs 2 KB of a row, and the next step can start from the guess while the host works.
+"""
 
 # mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
 
@@ -6,25 +9,23 @@ import torch
 import triton
 import triton.language as tl
 
-from adjudge.plan.candidates import LEAST_CANDIDATES
+from adjudge.plan.candidates import LEAST_CANDIDATES, Draw
 
-# A row's record, in 32-bit words: how many values reach the floor, the floor, room for their columns, and for them.
+# A row's record, in 32-bit words: how many values reach the floor, the floor, the guess, and room for ids and values.
 ROOM = 2 * LEAST_CANDIDATES
-COUNT, FLOOR, IDS, VALUES, RECORD = 0, 1, 4, 4 + ROOM, 4 + 2 * ROOM
-_LANES = 8 * LEAST_CANDIDATES  # so that few of the largest values share one, and about 7% more reach the floor
-_ROOM, _LEAST, _RECORD = tl.constexpr(ROOM), tl.constexpr(LEAST_CANDIDATES), tl.constexpr(RECORD)
-_FLOOR, _IDS, _VALUES = tl.constexpr(FLOOR), tl.constexpr(IDS), tl.constexpr(VALUES)
+COUNT, FLOOR, GUESS, IDS, VALUES, RECORD = 0, 1, 2, 4, 4 + ROOM, 4 + 2 * ROOM
+_FLOOR, _GUESS, _IDS, _VALUES, _RECORD = map(tl.constexpr, (FLOOR, GUESS, IDS, VALUES, RECORD))
+_ROOM, _LEAST, _DRAW_FIELDS = map(tl.constexpr, (ROOM, LEAST_CANDIDATES, len(Draw._fields)))
 
 
-def find_candidates(records: torch.Tensor, x: torch.Tensor, count: torch.Tensor, most: int) -> None:
-    """Fill the records of the first `count[0]` rows of a dense matrix, which are at most `most`.
+def find_candidates(records: torch.Tensor, guesses: torch.Tensor, x: torch.Tensor, draws: torch.Tensor) -> None:
+    """Fill a record and a guess for each row of a dense matrix. `draws` has the fields of a `Draw` for each.
 
-    Candidates come in any order. A count over ROOM means that the record is of no use: too many values are tied, or
-    one is not finite.
+    Candidates come in any order. A count over ROOM means that too many values are tied, or that one is not finite.
     """
-    _find_candidates[(most,)](
-        *(x, x.shape[1], count, records),
-        LANES=_LANES,
+    _find_candidates[(len(x),)](
+        *(x, x.shape[1], draws, records, guesses),
+        LANES=8 * LEAST_CANDIDATES,  # so that few of the largest values share one
         STEPS=8,  # 16 values a thread, whose loads overlap
         num_warps=16,
         enable_fp_fusion=True,
@@ -32,10 +33,8 @@ def find_candidates(records: torch.Tensor, x: torch.Tensor, count: torch.Tensor,
 
 
 @triton.jit
-def _find_candidates(x, width, count, records, LANES: tl.constexpr, STEPS: tl.constexpr):
+def _find_candidates(x, width, draws, records, guesses, LANES: tl.constexpr, STEPS: tl.constexpr):
     row = tl.program_id(0)
-    if row >= tl.load(count):
-        return
     x += row.to(tl.int64) * width
     record = records + row * _RECORD
     tile = tl.arange(0, STEPS)[:, None] * LANES + tl.arange(0, LANES)[None, :]
@@ -64,6 +63,41 @@ def _find_candidates(x, width, count, records, LANES: tl.constexpr, STEPS: tl.co
         place = tl.atomic_add(record + tl.zeros_like(tile), 1, reaches, sem="relaxed", scope="cta")
         tl.store(record + _IDS + place, start + tile, reaches & (place < _ROOM))
         tl.store(record + _VALUES + place, values.to(tl.int32, bitcast=True), reaches & (place < _ROOM))
+    tl.debug_barrier()  # every candidate is written
+    guess = _guess(record, draws + row * _DRAW_FIELDS)
+    tl.store(record + _GUESS, guess)
+    tl.store(guesses + row, guess)
+
+
+@triton.jit
+def _guess(record, draw):
+    """Sample as `generation/sampler.py` does, but without sorting. The result is always a token that exists."""
+    temperature, top_k, top_p = tl.load(draw), tl.load(draw + 1), tl.load(draw + 2)
+    min_p, uniform = tl.load(draw + 3), tl.load(draw + 4)
+    count = tl.load(record, volatile=True)
+    count = tl.where(count > _ROOM, 0, count)
+    ids, values = _candidates(record, tl.arange(0, _ROOM), count)
+    best = tl.max(values)
+
+    # For each candidate: how many are larger, and the weight of those that sort before it.
+    larger, before = tl.zeros([_ROOM], tl.int32), tl.zeros([_ROOM], tl.float32)
+    for start in range(0, count, 32):
+        other_ids, others = _candidates(record, start + tl.arange(0, 32)[None, :], count)
+        is_larger = others > values[:, None]
+        is_earlier = is_larger | (others == values[:, None]) & (other_ids < ids[:, None])
+        larger += tl.sum(is_larger.to(tl.int32), 1)
+        before += tl.sum(tl.where(is_earlier, tl.exp((others - best) / temperature), 0.0), 1)
+    weights = tl.where(larger < top_k, tl.exp((values - best) / temperature), 0.0)
+    kept = (weights > 0) & (weights >= min_p) & ((before < top_p * tl.sum(weights)) | (before == 0))
+    passed = kept & (before <= uniform * tl.sum(tl.where(kept, weights, 0.0)))
+    return tl.max(tl.where(passed & (before == tl.max(tl.where(passed, before, 0.0))), ids, 0))
+
+
+@triton.jit
+def _candidates(record, place, count):
+    bits = tl.load(record + _VALUES + place, place < count, 0, volatile=True)
+    values = tl.where(place < count, bits.to(tl.float32, bitcast=True), float("-inf"))
+    return tl.load(record + _IDS + place, place < count, 0, volatile=True), values
 
 
 @triton.jit

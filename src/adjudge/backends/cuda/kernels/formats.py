@@ -47,7 +47,8 @@ def load_sum(pointers, mask, parts, part_stride):
     total = tl.load(pointers, mask, 0.0).to(tl.float32)
     if parts > 1:
         for part in tl.static_range(1, _MOST_PARTS):
-            total += tl.load(pointers + part * part_stride, mask & (part < parts), 0.0)
+            exists = tl.full(pointers.shape, part, tl.int32) < parts
+            total += tl.load(pointers + part * part_stride, mask & exists, 0.0)
     return total
 
 

@@ -165,15 +165,15 @@ def _float_sums(
     sums, all_squares = tl.zeros([weight_row.shape[0], STEP], tl.float32), tl.zeros([1, STEP], tl.float32)
     for start in range(0, depth, STEP):
         values, squares = _activations(x, norm_weight, start + inner, inner < depth - start)
-        sums += values * dequantize(low, high, scales, d, m, weight_row, start, depth, FORMAT, SPAN, STEP).to(tl.float32)
+        sums += values * dequantize(low, high, scales, d, m, weight_row, start, depth, FORMAT, SPAN, STEP).to(
+            tl.float32
+        )
         all_squares += squares
     return tl.sum(sums, 1), tl.sum(all_squares)
 
 
 @triton.jit
-def _integer_sums(
-    x, norm_weight, low, high, scales, d, m, weight_row, depth, FORMAT: tl.constexpr, STEP: tl.constexpr
-):
+def _integer_sums(x, norm_weight, low, high, scales, d, m, weight_row, depth, FORMAT: tl.constexpr, STEP: tl.constexpr):
     """Tensors are [columns, runs, 4], and a thread has one run of every column."""
     RUNS: tl.constexpr = STEP // 16
     runs, lane = depth // 16, tl.arange(0, 4)[None, None, :]

@@ -118,7 +118,7 @@ def _fp8(codes, FORMAT: tl.constexpr):
 def unpack(low, high, scales, d, m, run, lane, FORMAT: tl.constexpr):
     """The levels, scale and offset of runs, whose weights are scale * level + offset. Without `m` there is no offset.
 
-    With 16 lanes, each has one level. With 4, `low` and `high` point to words, and each has four levels as signed bytes.
+    With 16 lanes, each has one level. With 4, `low` and `high` point to words, and each lane has four signed bytes.
     """
     if scales is None:
         levels, scale, offset = _small_blocks(low, high, d, m, run, lane, FORMAT)

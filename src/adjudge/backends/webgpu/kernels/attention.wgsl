@@ -7,12 +7,12 @@
 # set quads = (out.run + 3) // 4
 # set own_queries = range(mask.queries // 16)
 # set own_quads = range((quads + 7) // 8)
-# set by_position = mask.window is not none or mask.causal
+# set by_position = mask.window is not none or mask.causal or "distances" in reads
 const QUERIES = {{ mask.queries }}u;
 const KEYS = 32u;
 const QUADS = {{ quads }}u;
 const PITCH = {{ 8 * own_quads | length + 1 }}u;  // odd, so that a column's quads lie in different banks
-const SCALE = {{ out.run ** -0.5 }};
+const SCALE = {{ scale }};
 const HIDDEN = -1e30;  // WGSL lets a driver assume that nothing is infinite
 
 var<workgroup> queries: array<vec4f, QUERIES * PITCH>;
@@ -26,6 +26,27 @@ fn four(section: u32, tokens: vec4u) -> vec4i {
     let at = batch[section] + tokens;
     return vec4i(vec4u(batch[at.x], batch[at.y], batch[at.z], batch[at.w]));
 }
+
+# if "distances" in reads
+// What relative positions add to the scores of a query for four keys. The rows of terms have a run for each head.
+fn relative(row: u32, keys: vec4u, behind: vec4i, head: u32) -> vec4f {
+    let distance = vec4u(clamp(behind, vec4i({{ -reach }}), vec4i({{ reach }})) + {{ reach }});
+    var added = vec4f();
+#   for i in range(4)
+    let bucket{{ i }} = u32(distances_at(distance[{{ i }}], 0, 0));
+#     if "query_terms" in reads
+    added[{{ i }}] += SCALE * query_terms_at(row, head, bucket{{ i }});
+#     endif
+#     if "key_terms" in reads
+    added[{{ i }}] += SCALE * key_terms_at(keys[{{ i }}], head, bucket{{ i }});
+#     endif
+#     if reads.distances.run > 1
+    added[{{ i }}] += distances_at(distance[{{ i }}], 0, 1 + head);
+#     endif
+#   endfor
+    return added;
+}
+# endif
 
 // Past the end, the last key is read again. It is hidden, and belongs to the same sequence.
 # macro fill(target, source, rows, first, end)
@@ -41,9 +62,10 @@ fn four(section: u32, tokens: vec4u) -> vec4i {
 @compute @workgroup_size(128)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
     let head = group.y;
-    let first_query = staged({{ tiles }}, 4 * group.x);
-    let end_query = staged({{ tiles }}, 4 * group.x + 1);
-    let end_key = staged({{ tiles }}, 4 * group.x + 3);
+    let tile = 4 * (first_group() + group.x);
+    let first_query = staged({{ tiles }}, tile);
+    let end_query = staged({{ tiles }}, tile + 1);
+    let end_key = staged({{ tiles }}, tile + 3);
     let across = thread % 8;
     let down = (thread / 8) % 16;
 
@@ -63,7 +85,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
 #   endfor
 # endfor
 
-    for (var first_key = staged({{ tiles }}, 4 * group.x + 2); first_key < end_key; first_key += KEYS) {
+    for (var first_key = staged({{ tiles }}, tile + 2); first_key < end_key; first_key += KEYS) {
 {{ fill("context", "key", 32, "first_key", "end_key") }}
         workgroupBarrier();
 
@@ -94,6 +116,9 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
 #   endif
 #   if groups
         visible{{ q }} &= (key_groups == group{{ q }}) | (key_groups == vec4i()) | (group{{ q }} == vec4i());
+#   endif
+#   if "distances" in reads
+        scores{{ q }} += relative(row{{ q }}, min(own_keys, vec4u(end_key - 1)), position{{ q }} - key_positions, head);
 #   endif
         let seen{{ q }} = select(vec4f(HIDDEN), scores{{ q }}, visible{{ q }});
         peaks[9 * line{{ q }} + across] = max(max(seen{{ q }}.x, seen{{ q }}.y), max(seen{{ q }}.z, seen{{ q }}.w));

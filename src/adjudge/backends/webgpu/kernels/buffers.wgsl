@@ -8,6 +8,7 @@
 @group(0) @binding(1) var<storage, read> batch: array<u32>;
 
 fn row_count() -> u32 { return batch[{{ kind }}]; }
+fn first_group() -> u32 { return batch[{{ FIRST_GROUP }}]; }  // of a dispatch that is submitted in parts
 fn staged(section: u32, index: u32) -> u32 { return batch[batch[section] + index]; }
 
 # for name, matrix in reads.items()
@@ -37,6 +38,13 @@ fn {{ name }}(row: u32, run: u32, column: u32) -> vec4f {
 #   endif
     return select(vec4f(), values, {{ "columns" if matrix.run % 4 else "vec4u(column)" }} < vec4u({{ matrix.run }}));
 }
+#   if name in ("distances", "query_terms", "key_terms")
+
+fn {{ name }}_at(row: u32, run: u32, column: u32) -> f32 {
+    let at = row * {{ matrix.stride }} + {{ matrix.column }} + run * {{ matrix.run }} + column;
+    return {{ name }}_data{{ "[at / 4][at % 4]" if matrix.aligned else "[at]" }};
+}
+#   endif
 # endfor
 
 @group(0) @binding(0) var<storage, read_write> out_data: array<{{ "vec4f" if out.aligned else "f32" }}>;

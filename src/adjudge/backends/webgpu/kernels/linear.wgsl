@@ -1,4 +1,5 @@
-// activate(x weight' + bias) * (x gate' + gate_bias) + residual.
+// activate(x weight' + bias) * (x gate' + gate_bias) + residual. If x and the result have runs, as heads do, each run
+// meets its own rows of the weight.
 //
 // A workgroup takes a tile of rows and two panels of columns: the weight's and the gate's, or two of the weight's.
 // A thread sums four neighbouring columns of each panel, for every 16th row. Slices of the operands pass through
@@ -38,7 +39,7 @@ var<workgroup> panel_slice: array<Quad, QUADS * PANEL_PITCH>;
 
 # macro fetch(start)
 #   for i in x_loads
-        next_x{{ i }} = x(x_row{{ i }}, 0, {{ start }} + 4 * quad);
+        next_x{{ i }} = x(x_row{{ i }}, head, {{ start }} + 4 * quad);
 #   endfor
 #   for p in range(2)
 #     for i in panel_loads
@@ -70,8 +71,9 @@ var<workgroup> panel_slice: array<Quad, QUADS * PANEL_PITCH>;
 @compute @workgroup_size({{ threads }})
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
     let rows = row_count();
-    let first_row = group.x * {{ tile.rows }};
-    let first_column0 = group.y * {{ panel if gated else 2 * panel }};
+    let first_row = (first_group() + group.x) * {{ tile.rows }};
+    let head = group.y % {{ out.runs }};
+    let first_column0 = group.y / {{ out.runs }} * {{ panel if gated else 2 * panel }};
     let first_column1 = first_column0 + {{ 0 if gated else panel }};
     // The last remainders change nothing. They show a driver the range, so that it can drop wgpu's bounds checks.
     let across = thread % ACROSS;
@@ -87,7 +89,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
 # for i in panel_loads
     let place{{ i }} = line + {{ i }} * LINES;
 #   for p in range(2)
-    let weight_row{{ p }}_{{ i }} =
+    let weight_row{{ p }}_{{ i }} = head * {{ out.run }} +
         min(first_column{{ p }} + 4 * (place{{ i }} % ACROSS) + place{{ i }} / ACROSS, {{ out.run - 1 }});
     var next_panel{{ p }}_{{ i }}: vec4f;
 #   endfor
@@ -134,28 +136,28 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
 
 # if tile.unrolled
 #   for r in own_rows
-    finish_row(first_row + {{ 16 * r }} + down, first_column0 + 4 * across, sum{{ r }}_0, sum{{ r }}_1);
+    finish_row(first_row + {{ 16 * r }} + down, head, first_column0 + 4 * across, sum{{ r }}_0, sum{{ r }}_1);
 #   endfor
 # else
     var sums = array({% for r in own_rows %}sum{{ r }}_0, sum{{ r }}_1, {% endfor %});
     for (var r = 0u; r < {{ own_rows | length }}; r++) {
-        finish_row(first_row + 16 * r + down, first_column0 + 4 * across, sums[2 * r], sums[2 * r + 1]);
+        finish_row(first_row + 16 * r + down, head, first_column0 + 4 * across, sums[2 * r], sums[2 * r + 1]);
     }
 # endif
 }
 
-fn finish_row(row: u32, column: u32, first: vec4f, second: vec4f) {
+fn finish_row(row: u32, head: u32, column: u32, first: vec4f, second: vec4f) {
     if row >= row_count() { return; }
 # if gated
-    finish(row, column, first, second);
+    finish(row, head, column, first, second);
 # else
-    finish(row, column, first, vec4f(1));
-    finish(row, column + PANEL, second, vec4f(1));
+    finish(row, head, column, first, vec4f(1));
+    finish(row, head, column + PANEL, second, vec4f(1));
 # endif
 }
 
-fn finish(row: u32, column: u32, sum: vec4f, factor: vec4f) {
+fn finish(row: u32, head: u32, column: u32, sum: vec4f, factor: vec4f) {
     var result = activate(sum {{ "+ bias(0, 0, column)" if "bias" in reads }});
     result *= factor {{ "+ gate_bias(0, 0, column)" if "gate_bias" in reads }};
-    store(row, 0, column, result {{ "+ residual(row, 0, column)" if "residual" in reads }});
+    store(row, head, column, result {{ "+ residual(row, 0, column)" if "residual" in reads }});
 }
