@@ -5,7 +5,7 @@ import time
 
 import adjudge
 
-FALLBACK = "facebook/bart-large-mnli"
+FALLBACK = "MoritzLaurer/deberta-v3-base-zeroshot-v2.0"
 
 TICKETS = [
     "I was charged twice for my March invoice. Please send the second payment back.",
