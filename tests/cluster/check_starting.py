@@ -1,5 +1,6 @@
 """A local Ray, and starts that fail. test_isolated.py runs this in a namespace."""
 
+import json
 import shutil
 import signal
 import time
@@ -18,7 +19,8 @@ from tests.server.process import Server, wait_until
 from tests.server.test_mcp import HEADERS, call
 from tests.support.checkpoints import random_laya
 from tests.support.commands import adjudge
-from tests.tables.helpers import EXAMPLES
+from tests.support.reviewing import median_calibration
+from tests.tables.helpers import EXAMPLES, example_texts, smallest_laya
 
 TABLE = EXAMPLES / "labelled.csv", "--questions", EXAMPLES / "questions.json"
 
@@ -76,6 +78,18 @@ def test_a_local_ray_runs_a_table(small):
     adjudge("batch", small, *TABLE, "--device", "cpu", "--output", "one.csv")
     assert adjudge("batch", small, *TABLE, "--device", "cpu", "--output", "ray.csv", "--ray").returncode == 0
     assert Path("ray.csv").read_bytes() == Path("one.csv").read_bytes()
+
+
+def test_a_local_ray_has_stored_questions_a_fallback_and_rows_to_review(small):
+    questions = json.loads((EXAMPLES / "questions.json").read_text())
+    calibration = median_calibration(Path("fit.json"), small, questions, example_texts()[:8])
+    flags = [small, EXAMPLES / "new.csv", "--device", "cpu", "--calibration", calibration]
+    flags += ["--fallback", smallest_laya(Path("second"))]
+    for name, more in ("one", []), ("ray", ["--ray"]):
+        done = adjudge("batch", *flags, "--output", f"{name}.csv", "--review", f"{name}-review.csv", *more)
+        assert done.returncode == 0, done.stderr
+    assert b",second," in Path("ray.csv").read_bytes() == Path("one.csv").read_bytes()
+    assert Path("ray-review.csv").read_bytes() == Path("one-review.csv").read_bytes()
 
 
 def test_an_address_where_nothing_listens(small):

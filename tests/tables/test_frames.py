@@ -54,6 +54,13 @@ def test_pandas_keeps_its_index_and_its_types(smallest):
     assert decided["tokens_cut"].tolist() == [0, pd.NA, 0]
 
 
+@pytest.mark.full
+def test_a_conversation_that_pandas_holds_as_an_array(model):
+    frame = pa.table({"text": [TEXTS[:2]]}).to_pandas()
+    expected = model.decide(TEXTS[:2], QUESTIONS).answers["team"].answer_confidence
+    assert model.decide_frame(frame, QUESTIONS)["team_probability"].tolist() == [expected]
+
+
 def test_a_class_and_several_columns(model):
     @dataclass
     class Triage:

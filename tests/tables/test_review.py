@@ -64,7 +64,9 @@ def test_the_doubtful_rows_come_least_sure_first_with_the_runner_up(calibrated, 
     assert Path("out.csv").read_bytes() == both
 
 
-@pytest.mark.parametrize("suffix", ["csv", "jsonl", "xlsx", "parquet"])
+@pytest.mark.parametrize(
+    "suffix", ["csv", "jsonl", *(pytest.param(each, marks=pytest.mark.full) for each in ("xlsx", "parquet"))]
+)
 def test_suggestions_alone_are_no_labels(calibrated, suffix):
     calibrated("batch", "in.csv", "--output", f"all.{suffix}", "--review", f"review.{suffix}")
     with pytest.raises(adjudge.FileError, match="has no labelled row; fill in 'team'"):
@@ -122,6 +124,7 @@ def test_a_classifier_needs_no_questions(run, figures):
     assert "stores no questions; give --questions" in run("batch", "in.csv", questions=None, status=2).stderr
 
 
+@pytest.mark.full
 def test_many_labels_from_a_plain_table(run, figures, monkeypatch):
     texts = example_texts()[:80]
     labels = [f"topic {index % 20}" for index in range(len(texts))]

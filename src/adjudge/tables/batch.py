@@ -161,7 +161,8 @@ def check_outputs(inputs: Inputs, output: Path | None, review: Path | None, cali
             writer_for(own, flag=flag)
             for path in own, beside(own, "resume"), beside(destination(own), "resume.lock"):
                 inputs.protect(path, calibration)
-            protect_labels(own, inputs)
+    if review:
+        protect_labels(review, inputs)
 
 
 def _lock(stack: ExitStack, path: Path, output: Path) -> None:

@@ -63,7 +63,8 @@ def open_labelled(
     for inputs in tables:
         inputs.questions = given
         inputs.files += [questions] if isinstance(questions, Path) else []
-        if len(given) == 1 and names and inputs.table.find(names[0]) is not None:
+        is_renamed = len(given) == 1 and names and not inputs.has_suggestions(given[0].id)
+        if is_renamed and inputs.table.find(names[0]) is not None:
             inputs.label_columns = {given[0].id: names[0]}
     return tables
 

@@ -9,7 +9,7 @@ from typing import Any
 import narwhals.stable.v2 as nw
 
 from adjudge.decisions.questions import Question
-from adjudge.decisions.values import as_boolean
+from adjudge.decisions.values import as_boolean, plain
 from adjudge.errors import FileError, RequestError, quote
 from adjudge.tables.answering import LocalAnswerer, profile
 from adjudge.tables.columns import Columns
@@ -98,7 +98,8 @@ def _opened(native: Any) -> nw.DataFrame[Any]:
 def _values(series: nw.Series[Any]) -> list[Any]:
     """Return None for each of a library's own marks of a missing value."""
     return [
-        None if missing else value for value, missing in zip(series.to_list(), series.is_null().to_list(), strict=True)
+        None if missing else plain(value)
+        for value, missing in zip(series.to_list(), series.is_null().to_list(), strict=True)
     ]
 
 

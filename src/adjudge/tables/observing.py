@@ -84,6 +84,8 @@ def _reversed(model: Decider, question: Question) -> Question | None:
     """None where the model cannot see an order, as when each option has a sequence of its own, or its own head."""
     if question.type != "choice" or model.family.questions or model.settings.fallback:
         return None
+    if model.settings.shortlist and len(question.options) > model.settings.shortlist_size:
+        return None  # an empty state cannot tell, since the two would get other shortlists
     order = tuple(reversed(question.order or range(len(question.options))))
     twin = msgspec.structs.replace(question, id=f"{question.id} (reversed)\0", order=order)
     own, other = (list(prompt.sequences) for prompt in model.prepare(Request("", (question, twin))).prompts.values())

@@ -35,6 +35,7 @@ def render(report: Report) -> str:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters["percent"] = "{:.1%}".format
     environment.filters["sentence"] = _sentence
+    environment.filters["breakable"] = _breakable
     template = environment.from_string((files("adjudge.tables") / "report.html").read_text("utf-8"))
     with matplotlib.rc_context(_STYLE):
         return template.render(report=report, reliability=_reliability, coverage=_coverage)
@@ -45,6 +46,11 @@ def _sentence(message: str) -> Markup:
     parts = re.split(r"(`[^`]+`|--[a-z-]+)", f"{message[0].upper()}{message[1:]}.")
     parts[1::2] = [Markup("<code>{}</code>").format(part.strip("`")) for part in parts[1::2]]
     return Markup().join(parts)
+
+
+def _breakable(label: str) -> Markup:
+    """Let a line break after each underscore, where a browser would not."""
+    return Markup("_<wbr>").join(label.split("_"))
 
 
 def _reliability(question: QuestionReport) -> Markup:

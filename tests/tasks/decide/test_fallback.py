@@ -9,6 +9,7 @@ import adjudge
 from adjudge.decisions.request import parse_request
 from adjudge.errors import RequestTooLargeError
 from adjudge.loading.loader import load_model
+from adjudge.server.answer_counts import AnswerCounts
 from adjudge.server.dispatcher import Dispatcher
 from adjudge.settings import Settings
 from tests.server.process import Server, wait_until
@@ -73,6 +74,26 @@ def test_usage_counts_what_both_models_read(decider):
         assert result.usage.input_tokens == decider.inner.prepare(request(text)).tokens + again
 
 
+def test_the_metrics_count_reviews_and_leave_a_client_s_words_out(decider):
+    counts = AnswerCounts([decider])
+    other = {"team": {"type": "choice", "criteria": ["mine", "yours"]}, "new": {"type": "noul"}}
+    results = decider.inner.run(*map(request, TEXTS))
+    results += [
+        replace(each, model="first")
+        for each in decider.fallback.run(parse_request({"state": "Hi", "questions": other}))
+    ]
+    for result in results:
+        counts.add(result)
+    found = {
+        (each.name, *each.labels.values()): each.value for family in counts.collect("a") for each in family.samples
+    }
+    assert [found["a_reviews_total", "first", name] for name in QUESTIONS] == [len(TEXTS) / 2] * 3
+    assert found["a_labels_total", "first", "refund", "yes"] == sum(
+        each.answers["refund"].noul > 0.5 for each in results[:-1]
+    )
+    assert found["a_answers_total", "first", ""] == 2 and len(found) == 3 * 4 + 3 + 3 + 2
+
+
 def test_a_question_that_a_classifier_lacks_is_passed_on(files, tmp_path):
     classifier, second = random_encoder(tmp_path / "second", labels=["good", "bad"]), files[2]
     asked = {"refund": QUESTIONS["refund"], "label": {"type": "choice", "criteria": ["bad", "good"]}}
@@ -133,6 +154,7 @@ def test_a_call_s_limit_covers_what_its_requests_pass_on(decider):
     assert "--max-call-tokens" in str(refusal)
 
 
+@pytest.mark.full
 def test_a_server_names_the_model_and_counts_by_stored_question(files, expected):
     first, calibration, second = files
     with Server(first, "--device", "cpu", "--calibration", calibration, "--fallback", second) as server:
