@@ -11,7 +11,12 @@ from hypothesis import strategies as st
 from tests.server.bodies import ROUTES, on_every_route
 from tests.server.mutation import mutated
 from tests.server.process import Server
+from tests.support.encoders import random_encoder
 from tests.support.properties import examples
+
+STATUS_ROUTES = "/v1/models", "/v1/models/{model}", "/health", "/ready", "/metrics", "/openapi.json"
+ENCODER_ROUTES = "/v1/embeddings", "/v1/rerank", "/v2/rerank", "/embed", "/rerank", "/tokenize", "/info", "/"
+FUZZED_FLAGS = "--device", "cpu", "--threads", 1, "--allow-truncation"
 
 
 @examples(300)
@@ -22,9 +27,7 @@ def test_a_nearly_valid_body_is_answered_or_refused_and_never_a_server_error(ser
 
 def test_the_document_lists_every_route(server):
     described = set(server.get("/openapi.json").json["paths"])
-    status = {"/v1/models", "/v1/models/{model}", "/health", "/ready", "/metrics", "/openapi.json"}
-    encoders = {"/v1/embeddings", "/v1/rerank", "/v2/rerank", "/embed", "/rerank", "/tokenize", "/info", "/"}
-    assert described == {*ROUTES, "/v1/completions", "/v1/responses", *encoders, *status}
+    assert described == {*ROUTES, "/v1/completions", "/v1/responses", *ENCODER_ROUTES, *STATUS_ROUTES}
 
 
 @pytest.mark.full
@@ -43,26 +46,33 @@ def test_the_examples_and_their_replies_fit_the_document(server):
             )
 
 
+def run_schemathesis(server, paths, folder):
+    checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
+    command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json", "--checks", checks]
+    command += ["--phases", "examples,coverage,fuzzing", "--max-examples", "60", "--seed", "0"]
+    command += ["--generation-database", "none", "--suppress-health-check", "all"]
+    command += [word for path in paths for word in ("--include-path", path)]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=folder)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "a request failed" not in server.log
+
+
 @pytest.mark.full
 def test_schemathesis_finds_no_server_error_and_no_undocumented_reply(small, tmp_path):
-    checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
-    with Server(small, "--device", "cpu", "--threads", 1, "--allow-truncation") as server:
-        command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json", "--checks", checks]
-        command += [
-            "--phases",
-            "examples,coverage,fuzzing",
-            "--max-examples",
-            "60",
-            "--seed",
-            "0",
-            "--generation-database",
-            "none",
-        ]
-        done = subprocess.run(
-            [*command, "--suppress-health-check", "all"], capture_output=True, text=True, cwd=tmp_path
-        )
-        assert done.returncode == 0, done.stdout + done.stderr
+    with Server(small, *FUZZED_FLAGS) as server:
+        run_schemathesis(server, [*ROUTES, "/v1/completions", *STATUS_ROUTES], tmp_path)
         for route in ROUTES:  # it got past validation, and also did not
             for status in "200", "400":
                 assert server.metric("adjudge_http_requests_total", route=route, status=status), (route, status)
-        assert "a request failed" not in server.log
+
+
+@pytest.mark.verify
+def test_schemathesis_finds_none_on_the_other_routes(tmp_path):
+    embedder, reranker = (
+        random_encoder(tmp_path / "embedder"),
+        random_encoder(tmp_path / "reranker", labels=["LABEL_0"]),
+    )
+    with Server(embedder, reranker, *FUZZED_FLAGS) as server:
+        run_schemathesis(server, [*ENCODER_ROUTES, "/predict", "/v1/responses"], tmp_path)
+        for route in ENCODER_ROUTES:
+            assert server.metric("adjudge_http_requests_total", route=route), route
