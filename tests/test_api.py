@@ -390,6 +390,12 @@ def test_a_script_needs_no_heavy_library_and_may_end_with_work_in_flight(small):
     imported = set(run_python(script, small, json.dumps(TICKET)).split())
     assert "adjudge" in imported
     assert not imported & {"torch", "transformers", "onnxruntime", "laya", "huggingface_hub", "modelscope"}
+    assert not imported & {"pydantic", "mcp", "narwhals", "sklearn", "scipy"}
+
+
+def test_importing_adjudge_leaves_the_engine_for_its_first_use():
+    imported = set(run_python("import sys, adjudge; print(*sys.modules)").split())
+    assert "adjudge" in imported and not imported & {"adjudge.engine", "adjudge.families", "tokenizers"}
 
 
 def test_a_forked_child_is_told_to_load_its_own_model(small):

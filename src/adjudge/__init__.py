@@ -3,7 +3,8 @@
 The names listed here are the public API. Every submodule is private.
 """
 
-from adjudge.api import DecisionModel, Model, load
+from typing import TYPE_CHECKING
+
 from adjudge.decisions.results import Answer, Result, TypedResult, Usage
 from adjudge.errors import (
     AdjudgeError,
@@ -18,6 +19,23 @@ from adjudge.errors import (
 )
 from adjudge.generation.results import Completion, Logprob, ToolCall
 from adjudge.version import __version__
+
+if TYPE_CHECKING:
+    from adjudge.api import DecisionModel, Model, load
+else:
+
+    def __getattr__(name: str) -> object:
+        """Import the engine and the models on first use, so that `import adjudge` does not grow with them."""
+        if name not in ("DecisionModel", "Model", "load"):
+            raise AttributeError(f"module 'adjudge' has no attribute {name!r}")
+        from adjudge import api
+
+        globals()[name] = getattr(api, name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __all__ = [
     "AdjudgeError",

@@ -68,6 +68,19 @@ def test_the_sdk_parses_a_chat_completion(client, answers, expected):
         assert_logprobs_match(choice.logprobs.model_dump()["content"], answers)
 
 
+def test_a_class_gives_the_same_numbers_in_python(client, tiny_model):
+    class Night(Evening):
+        drink: Literal["tea", "beer"] | None = None
+        missing: list[Literal["food", "sleep"]] = Field(description="The writer lacks")
+        tomorrow: Evening
+
+    reply = client.chat.completions.parse(model="tiny", messages=MESSAGES, response_format=Night)
+    result = tiny_model.decide(STATE, Night)
+    assert reply.choices[0].message.parsed == result.value and list(reply.answers) == list(result.answers)
+    for name, answer in result.to_dict()["answers"].items():
+        assert answer.items() <= reply.answers[name].items()
+
+
 def test_the_sdk_parses_a_response(client, answers, expected):
     request = {"model": "any", "input": STATE, "text_format": Evening}
     with client.responses.stream(**request) as stream:

@@ -26,7 +26,7 @@ def switch(name: str, text: str) -> Any:
     return typer.Option(name, help=text)
 
 
-SOURCES = "A folder, a GGUF file, a repository id or id:FILE_OR_QUANT"
+SOURCES = "A folder, a GGUF file, a repository id, id@REVISION or id:FILE_OR_QUANT"
 DECISION_FLAGS = (
     "variant",
     "allow_truncation",

@@ -13,7 +13,7 @@ def pull(
     model: ModelOption = None,
     variant: Annotated[str | None, option("NAME", f"Of Laya: {', '.join(VARIANTS)} or all. [default: english]")] = None,
 ) -> None:
-    """Download a model. Takes its newest revision, checks it, and prints its folder or GGUF file."""
+    """Download a model. Takes its newest or its pinned revision, checks it, and prints its folder or GGUF file."""
     variants = {"all": VARIANTS, "auto": ("english", "multilingual")}.get(variant or "", (variant,))
     for name in variants:
         location = locate(one_model(source, model), name, catalog(), refresh=True)
