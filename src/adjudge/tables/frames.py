@@ -107,5 +107,8 @@ def _series(frame: nw.DataFrame[Any], name: str, kind: type, values: list[Any]) 
     if frame.implementation.is_pandas():
         pandas = nw.get_native_namespace(frame)
         dtype = "float64" if kind is float else _PANDAS_TYPES.get(kind, "string")
-        return nw.from_native(pandas.Series(values, frame.to_native().index, dtype, name), series_only=True)
+        series: nw.Series[Any] = nw.from_native(
+            pandas.Series(values, frame.to_native().index, dtype, name), series_only=True
+        )
+        return series
     return nw.new_series(name, values, _TYPES[kind](), backend=frame.implementation)

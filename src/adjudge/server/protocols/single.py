@@ -138,7 +138,8 @@ def _call(
 ) -> DecisionCall:
     def render(result: Result, seconds: float) -> _Reply:
         latency = round(1000 * seconds)
-        fields = {"model": result.model} | numbers(result.answers[kind])  # a fallback's answer names that model
+        fields = numbers(result.answers[kind])
+        fields.setdefault("model", result.model)  # with a fallback, the answer names its own
         return reply(**fields, usage=result.usage, latency_ms=latency)
 
     model = context.find(as_object(content).get("model"))

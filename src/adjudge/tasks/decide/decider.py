@@ -145,9 +145,16 @@ class Decider(Task[Request, Decision, Result]):
     def budgets(self) -> Budgets:
         """The budgets in use, as a calibration records them."""
         settings, budget = self.settings, self.budget
-        reading = settings.allow_truncation, settings.long, settings.literal_text
-        shortlist = (Path(settings.shortlist).name, settings.shortlist_size) if settings.shortlist else (None, None)
-        return Budgets(budget.max_len, budget.head_max_len, *reading, *shortlist, settings.tournament)
+        return Budgets(
+            max_len=budget.max_len,
+            head_max_len=budget.head_max_len,
+            allow_truncation=settings.allow_truncation,
+            long=settings.long,
+            literal_text=settings.literal_text,
+            shortlist=Path(settings.shortlist).name if settings.shortlist else None,
+            shortlist_size=settings.shortlist_size if settings.shortlist else None,
+            tournament=settings.tournament,
+        )
 
     @property
     def digest(self) -> str:

@@ -91,7 +91,7 @@ class Fallback(Staged):
 
 
 def _readings(request: Request, shares: Sequence[_Share]) -> list[Reading]:
-    latest = {}
+    latest: dict[Question, Reading] = {}
     for model, decision in shares:
         latest.update(zip(decision.request.questions, model.readings(decision), strict=True))
     return [latest[question] for question in request.questions]
