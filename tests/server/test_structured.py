@@ -8,6 +8,7 @@ import pytest
 from pydantic import BaseModel, Field
 
 from tests.server.bodies import STATE, assert_refused
+from tests.server.process import Server
 
 CHAT, RESPONSES = "/v1/chat/completions", "/v1/responses"
 MESSAGES = [{"role": "user", "content": STATE}]
@@ -135,6 +136,22 @@ def test_a_long_state_is_refused_or_cut_as_asked(server):
     ):
         assert assert_refused(server.post(route, body | {"stream": True}), 400)["code"] == "context_length_exceeded"
         assert server.answer(route, body | {"allow_truncation": True})["usage"]["cuts"]["dinner"]["state"] > 0
+
+
+@pytest.mark.full
+def test_openais_routes_name_the_options_that_a_tournament_left_out(small):
+    labels = [f"team number {number}" for number in range(120)]
+    schema = {"type": "json_schema", "schema": {"enum": labels}}
+    choice = {"type": "choice", "instructions": "value", "choices": [{"value": label} for label in labels]}
+    with Server(small, "--device", "cpu", "--threads", 1, "--tournament") as server:
+        body = {"state": STATE, "questions": {"value": {"type": "choice", "criteria": labels}}}
+        expected = server.answer("/v1/systemone", body)["usage"]["left_out"]["value"]
+        for route, body in (
+            (CHAT, {"messages": MESSAGES, "response_format": schema}),
+            (RESPONSES, {"input": STATE, "text": {"format": schema}}),
+            ("/v1/decisions", {"input": STATE, "questions": [choice]}),
+        ):
+            assert list(server.answer(route, body)["usage"]["left_out"].values()) == [expected]
 
 
 @pytest.mark.parametrize(

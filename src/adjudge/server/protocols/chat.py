@@ -68,6 +68,7 @@ class ChatUsage(Struct, omit_defaults=True):
     total_tokens: int
     cuts: dict[str, Cut] | None = None
     windows: dict[str, int] | None = None
+    left_out: dict[str, list[str]] | None = None
 
 
 class ChatReply(Struct):
@@ -159,7 +160,7 @@ def _structured(body: _Streamed, structure: Structure) -> StructuredReply | Even
 
 def _usage(result: Result) -> ChatUsage:
     tokens = result.usage.input_tokens
-    return ChatUsage(tokens, 0, tokens, result.usage.cuts, result.usage.windows)
+    return ChatUsage(tokens, 0, tokens, result.usage.cuts, result.usage.windows, result.usage.left_out)
 
 
 def _task(body: ChatBody) -> tuple[QuestionType, list[str] | None]:
@@ -202,7 +203,7 @@ def _stream(
     """Return a chunk for each of `choices`. The first has the `extras`."""
     head = {"id": reply.id, "object": "chat.completion.chunk", "created": reply.created, "model": reply.model}
     # Never silent, even without a usage chunk.
-    notes = {name: getattr(reply.usage, name) for name in ("cuts", "windows") if getattr(reply.usage, name)}
+    notes = {name: getattr(reply.usage, name) for name in ("cuts", "windows", "left_out") if getattr(reply.usage, name)}
     events: list[object] = [{**head, "choices": [choices[0]], **extras, **notes}]
     events += [{**head, "choices": [choice]} for choice in choices[1:]]
     if options and options.include_usage:

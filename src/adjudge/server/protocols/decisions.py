@@ -10,7 +10,7 @@ from adjudge.decisions.content import as_text
 from adjudge.decisions.keys import INSTRUCTIONS_NAMES, refuse_misnamed, unknown_keys
 from adjudge.decisions.questions import Option, Question, parse_question
 from adjudge.decisions.request import build_request
-from adjudge.decisions.results import Answer, Cut, Result
+from adjudge.decisions.results import Answer, Result
 from adjudge.errors import RequestError, quote
 from adjudge.server.protocols.call import (
     Context,
@@ -32,6 +32,7 @@ from adjudge.server.protocols.decisions_input import (
     input_warnings,
     part_warnings,
 )
+from adjudge.server.protocols.usage import TokenUsage, decision_usage
 
 
 class DecisionChoice(Struct):
@@ -108,20 +109,10 @@ class ScoreAnswer(_Answer, tag="score"):
     probabilities: list[Probability]
 
 
-class DecisionsUsage(Struct, omit_defaults=True):
-    input_tokens: int
-    output_tokens: int
-    total_tokens: int
-    input_tokens_details: dict[str, int]
-    output_tokens_details: dict[str, int]
-    cuts: dict[str, Cut] | None = None
-    windows: dict[str, int] | None = None
-
-
 class DecisionsReply(Warned):
     model: str
     answers: list[PredicateAnswer | ChoiceAnswer | ScoreAnswer]
-    usage: DecisionsUsage
+    usage: TokenUsage
 
 
 def decisions(content: object, context: Context) -> DecisionCall:
@@ -133,10 +124,7 @@ def decisions(content: object, context: Context) -> DecisionCall:
     context.check_option_counts(questions)
 
     def render(result: Result, _: float) -> DecisionsReply:
-        tokens, cached = result.usage.input_tokens, {"cache_write_tokens": 0, "cached_tokens": 0}
-        usage = DecisionsUsage(
-            tokens, 0, tokens, cached, {"reasoning_tokens": 0}, result.usage.cuts, result.usage.windows
-        )
+        usage = decision_usage(result.usage)
         return DecisionsReply(result.model, list(map(_answer, body.questions, result.answers.values())), usage)
 
     warnings = list(islice(_warnings(controls), _MOST_WARNINGS))

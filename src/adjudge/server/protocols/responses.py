@@ -11,9 +11,10 @@ from adjudge.server.exchange import NAMED_EVENTS
 from adjudge.server.failures import INTERNAL_FAILURE
 from adjudge.server.protocols.call import Context, DecisionCall, Events, as_object
 from adjudge.server.protocols.responses_input import ResponsesBody, as_chat, parse_responses_body
-from adjudge.server.protocols.responses_output import ResponseBuilder, token_usage
+from adjudge.server.protocols.responses_output import ResponseBuilder
 from adjudge.server.protocols.structured import Structure, structured_call
 from adjudge.server.protocols.text_chat import TextChat, TokenLogprob, reply_calls
+from adjudge.server.protocols.usage import decision_usage, token_usage
 
 
 def responses(content: object, context: Context) -> "DecisionCall | TextResponse":
@@ -103,8 +104,5 @@ def _decided(body: ResponsesBody, structure: Structure) -> object:
     else:
         builder.add_text(structure.text, structure.logprobs)
     builder.reply.answers = structure.answers
-    spent = structure.result.usage
-    usage = token_usage(spent.input_tokens)
-    usage.cuts, usage.windows = spent.cuts, spent.windows
-    builder.end(usage)
+    builder.end(decision_usage(structure.result.usage))
     return Events(builder.take_events(), NAMED_EVENTS) if body.stream else builder.reply

@@ -9,7 +9,6 @@ from typing import Any, Literal
 from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import replace
 
-from adjudge.decisions.results import Cut
 from adjudge.server.protocols.responses_input import (
     FunctionChoice,
     FunctionTool,
@@ -19,6 +18,7 @@ from adjudge.server.protocols.responses_input import (
 )
 from adjudge.server.protocols.system_one import SystemOneAnswer
 from adjudge.server.protocols.text_chat import ReplyCall, TokenLogprob
+from adjudge.server.protocols.usage import TokenUsage
 
 ItemStatus = Literal["in_progress", "completed", "incomplete"]
 
@@ -54,16 +54,6 @@ class OutputCall(_OutputItem, tag="function_call"):
     arguments: str
 
 
-class ResponsesUsage(Struct, omit_defaults=True):
-    input_tokens: int
-    output_tokens: int
-    total_tokens: int
-    input_tokens_details: dict[str, int]
-    output_tokens_details: dict[str, int]
-    cuts: dict[str, Cut] | None = None
-    windows: dict[str, int] | None = None
-
-
 class ResponsesReply(Struct, kw_only=True):
     """A decision model adds `answers`, which are those of `/v1/systemone`."""
 
@@ -73,7 +63,7 @@ class ResponsesReply(Struct, kw_only=True):
     model: str
     status: Literal["in_progress", "completed", "incomplete", "failed"] = "in_progress"
     output: list[OutputMessage | OutputReasoning | OutputCall] = []
-    usage: ResponsesUsage | None = None
+    usage: TokenUsage | None = None
     error: dict[str, str] | None = None
     incomplete_details: dict[str, str] | None = None
     instructions: str | None
@@ -88,11 +78,6 @@ class ResponsesReply(Struct, kw_only=True):
     store: bool = False
     answers: dict[str, SystemOneAnswer] | UnsetType = UNSET
     warnings: list[str] | UnsetType = UNSET
-
-
-def token_usage(read: int, written: int = 0, cached: int = 0, reasoning: int = 0) -> ResponsesUsage:
-    reused = {"cached_tokens": cached, "cache_write_tokens": 0}
-    return ResponsesUsage(read, written, read + written, reused, {"reasoning_tokens": reasoning})
 
 
 class ResponseBuilder:
@@ -149,7 +134,7 @@ class ResponseBuilder:
         self._emit("function_call_arguments.done", **place, name=item.name, arguments=arguments)
         self._append(replace(item, status="completed", arguments=arguments))
 
-    def end(self, usage: ResponsesUsage, is_cut: bool = False) -> None:
+    def end(self, usage: TokenUsage, is_cut: bool = False) -> None:
         """`is_cut` says that the reply ran out of tokens."""
         status: ItemStatus = "incomplete" if is_cut else "completed"
         self._close(status)
