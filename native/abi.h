@@ -21,7 +21,8 @@ enum class Function : int32_t { none, gelu, gelu_tanh, relu, silu, tanh, sigmoid
 enum class Format : int32_t {
   f32, f16, bf16,  // the plain formats
   f8_e4m3, f8_e5m2,
-  q4_0, q4_1, q5_0, q5_1, q8_0, q2_k, q3_k, q4_k, q5_k, q6_k, iq4_nl, iq4_xs,
+  q4_0, q4_1, q5_0, q5_1, q8_0, q2_k, q3_k, q4_k, q5_k, q6_k, iq4_nl, iq4_xs, mxfp4,
+  iq3_s, iq3_xxs, iq2_s, iq2_xs, iq2_xxs, iq1_s, iq1_m,  // these have a codebook
   bf16_tiles  // what `adjudge_pack` writes
 };
 // clang-format on
@@ -51,6 +52,7 @@ struct Weight {
   const float* scales;  // or null. Weight [i, j] is times scales[(first_row + i) / tile_rows][j / tile_columns]
   int32_t scales_per_row, first_row, tile_rows, tile_columns;
   Format format;
+  const int8_t* codebook;  // [entries][4 or 8], or null if the format has none
 };
 
 // How an op multiplies. Formats that are not named stay with float32.

@@ -2,32 +2,10 @@
 #pragma once
 
 #include "abi.h"
-#include "kernels/bytes.h"
+#include "kernels/block.h"
+#include "kernels/codebook_blocks.h"
 
 namespace adjudge::ISA {
-
-// kSize weights of each row that share a scale: scale * (level - the format's zero) + offset.
-template <int kSize_, int kBits_, bool kHasOffset_>
-struct Group {
-  static constexpr int kSize = kSize_, kQuads = kSize / 4, kBits = kBits_;
-  static constexpr bool kHasOffset = kHasOffset_;
-
-  Bits levels[kQuads];          // a byte each
-  Vec factors[1 + kHasOffset];  // the scale, then the offset
-};
-
-template <int kValues_, int kBytes_, int kGroupSize, int kBits, int kZero_, bool kHasOffset>
-struct Block {
-  static constexpr int kValues = kValues_, kBytes = kBytes_, kZero = kZero_, kGroups = kValues / kGroupSize;
-  using Levels = Group<kGroupSize, dot_bits(kBits), kHasOffset>;
-
-  template <class Quad, class... Factors>
-  INLINE static Levels make(const Quad& quad, Factors... factors) {
-    Levels group{{}, {factors...}};
-    UNROLL for (int i = 0; i < Levels::kQuads; ++i) group.levels[i] = quad(i);
-    return group;
-  }
-};
 
 #define QUAD [&](int i) __attribute__((always_inline))
 
@@ -88,6 +66,18 @@ struct IQ4_NL : SmallBlock<18, 8, kByteZero, false> {
   using SmallBlock::SmallBlock;
   INLINE Levels group(int) const {
     return make(QUAD { return from_signed(look_up(kIq4Levels, nibbles(low, i))); }, low_f16(head[0]));
+  }
+};
+
+// E2M1 floats, doubled to make them whole, plus 16.
+constexpr int8_t kMxfp4Levels[16] = {16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4};
+
+struct MXFP4 : SmallBlock<17, 5, 16, false> {
+  using SmallBlock::SmallBlock;
+  INLINE Levels group(int) const {
+    // The scale is 2^(exponent - 128), whose two smallest values are subnormal.
+    const Ints exponent = Ints(head.byte(0)), normal = (exponent - 1) * (1 << 23), subnormal = (exponent + 1) << 21;
+    return make(QUAD { return look_up(kMxfp4Levels, nibbles(low, i)); }, Vec(normal > subnormal ? normal : subnormal));
   }
 };
 
@@ -214,6 +204,14 @@ INLINE decltype(auto) with_block(Format format, const Body& body) {
     case Format::q5_k: return body.template operator()<Q5_K>();
     case Format::q6_k: return body.template operator()<Q6_K>();
     case Format::iq4_nl: return body.template operator()<IQ4_NL>();
+    case Format::mxfp4: return body.template operator()<MXFP4>();
+    case Format::iq3_s: return body.template operator()<IQ3_S>();
+    case Format::iq3_xxs: return body.template operator()<IQ3_XXS>();
+    case Format::iq2_s: return body.template operator()<IQ2_S>();
+    case Format::iq2_xs: return body.template operator()<IQ2_XS>();
+    case Format::iq2_xxs: return body.template operator()<IQ2_XXS>();
+    case Format::iq1_s: return body.template operator()<IQ1_S>();
+    case Format::iq1_m: return body.template operator()<IQ1_M>();
     default: return body.template operator()<IQ4_XS>();
       // clang-format on
   }

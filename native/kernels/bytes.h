@@ -9,11 +9,19 @@ namespace adjudge::ISA {
 struct Rows {
   const char* first;
   ptrdiff_t stride;
+  const int8_t* codebook = nullptr;
 
-  INLINE Rows operator+(ptrdiff_t bytes) const { return {first + bytes, stride}; }
+  INLINE Rows operator+(ptrdiff_t bytes) const { return {first + bytes, stride, codebook}; }
 };
 
 constexpr int kChunkBytes = 16;
+
+template <class Scalar>
+INLINE Scalar load_scalar(const void* source) {
+  Scalar value;
+  std::memcpy(&value, source, sizeof value);
+  return value;
+}
 
 // A chunk of every fourth row.
 INLINE Bits load_chunks(const char* row, ptrdiff_t four_strides) {
@@ -190,6 +198,58 @@ INLINE Bits look_up(const int8_t (&table)[16], Bits indices) {
 #else
   for (int i = 0; i < 4 * kLanes; ++i) bytes[i] = table[Bytes(indices)[i]];
   return Bits(bytes);
+#endif
+}
+
+// Byte i of each lane is `value` if the lane's bit `first` + i is set, and otherwise 0. `first` is a multiple of 4.
+INLINE Bits flags(Bits words, int first, uint8_t value) {
+#if defined(ISA_AVX2)
+  const Bits places = Bits{0, 4, 8, 12, 0, 4, 8, 12} * kEachByte + first / 8 * kEachByte;
+  const Bits picked = Bits(_mm256_shuffle_epi8(__m256i(words), __m256i(places))) & 0x08040201u << first % 8;
+  // The instruction negates where a byte's highest bit is set, which is undone beforehand.
+  const uint32_t values = first % 8 ? value * 0x010101u | uint32_t(-value) << 24 : value * kEachByte;
+  return Bits(_mm256_sign_epi8(_mm256_set1_epi32(values), __m256i(picked)));
+#else
+  const auto spread = [&](Bits nibbles) { return ((nibbles & 15) * 0x00204081 & kEachByte) * uint32_t(value); };
+#if defined(ISA_AVX512)
+  const Bits table = spread(Bits{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15});
+  return Bits(_mm512_maskz_permutexvar_epi32(0xffff, __m512i(words >> first), __m512i(table)));
+#else
+  return spread(words >> first);
+#endif
+#endif
+}
+
+// A vector whose element i is the Element at address(i). Loads and blends do it, since a gather instruction is no
+// faster on AMD's processors, and several times slower on Intel's that have the microcode against Downfall.
+template <class Element, class Address>
+INLINE Bits gather(const Address& address) {
+#if defined(ISA_AVX2) || (defined(ISA_AVX512) && !defined(EMULATE_AVX512))
+  const auto four = [&](int first) __attribute__((always_inline)) {
+    __m256i each[4];
+    UNROLL for (int i = 0; i < 4; ++i) {
+      const Element element = load_scalar<Element>(address(first + i));
+      each[i] = sizeof element == 4 ? _mm256_set1_epi32(element) : _mm256_set1_epi64x(element);
+      asm("" : "+x"(each[i]));  // or GCC inserts the elements, which only one port can do
+    }
+    constexpr int kOdd = sizeof(Element) == 4 ? 0xaa : 0xcc, kUpper = sizeof(Element) == 4 ? 0xcc : 0xf0;
+    return _mm256_blend_epi32(_mm256_blend_epi32(each[0], each[1], kOdd), _mm256_blend_epi32(each[2], each[3], kOdd),
+                              kUpper);
+  };
+  const auto half = [&](int first) __attribute__((always_inline)) {
+    if constexpr (sizeof(Element) == 4) return _mm256_blend_epi32(four(first), four(first + 4), 0xf0);
+    return four(first);
+  };
+#if defined(ISA_AVX2)
+  return Bits(half(0));
+#else
+  return Bits(_mm512_maskz_inserti64x4(0xff, _mm512_castsi256_si512(half(0)), half(32 / sizeof(Element)), 1));
+#endif
+#else
+  typedef Element Elements __attribute__((vector_size(sizeof(Bits))));
+  Elements elements{};
+  UNROLL for (int i = 0; i < int(sizeof(Bits) / sizeof(Element)); ++i) elements[i] = load_scalar<Element>(address(i));
+  return Bits(elements);
 #endif
 }
 

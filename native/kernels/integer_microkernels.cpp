@@ -10,7 +10,7 @@ template <class Block>
   auto* groups = reinterpret_cast<typename Block::Levels*>(staged);
   for (; depth > 0; depth -= Block::kValues, rows = rows + Block::kBytes) {
     const Block block(rows);
-    UNROLL for (int g = 0; g < Block::kGroups; ++g)* groups++ = block.group(g);
+    for_groups<Block>([&](int g) __attribute__((always_inline)) { *groups++ = block.group(g); });
   }
 }
 
@@ -158,11 +158,12 @@ void gemv(const Gemv& work, Vec* sums) {
       for (const auto* const end = x + min(left, kMostSliceDepth) / Levels::kSize; x < end;
            rows = rows + Block::kBytes) {
         const Block block(rows);
-        UNROLL for (int g = 0; g < Block::kGroups; ++g, ++x) {
+        for_groups<Block>([&](int g) __attribute__((always_inline)) {
           ahead.fetch<divide_up(kLanes * Block::kBytes, Block::kGroups)>();
           const Levels group = block.group(g);
           add_group<Levels>([&](int) -> auto& { return group; }, [&](int) -> auto& { return *x; }, sum);
-        }
+          ++x;
+        });
       }
     }
     sums[v] = sum[0][0];

@@ -29,7 +29,9 @@ struct Source {
   const Weight* weight;
   int row, rows;
 
-  INLINE Rows at(ptrdiff_t offset) const { return {row_of(*weight, row) + offset, weight->row_bytes}; }
+  INLINE Rows at(ptrdiff_t offset) const {
+    return {row_of(*weight, row) + offset, weight->row_bytes, weight->codebook};
+  }
 };
 
 // Writes the columns [start, start + depth), rounded up to whole blocks.
@@ -44,7 +46,7 @@ void stage(const Microkernels& kernels, Stage write, const Source& source, int s
     const ptrdiff_t stride = bytes(round_up(depth, kernels.block_values));
     std::memset(padded, 0, kLanes * stride);
     for (int i = 0; i < source.rows; ++i) std::memcpy(padded + i * stride, rows.first + i * rows.stride, bytes(depth));
-    write({padded, stride}, depth, staged);
+    write({padded, stride, rows.codebook}, depth, staged);
   }
   for (int k = 0; weight.scales && k < depth;) {
     const int tile = (start + k) / weight.tile_columns, row = weight.first_row + source.row;

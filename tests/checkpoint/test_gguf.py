@@ -123,7 +123,7 @@ def test_a_file_cut_anywhere_is_incomplete(path):
     ("after", "offset", "value", "size", "fragments"),
     [
         (b"half", TYPE_OF_HALF, 999, 4, ["'half'", "unknown tensor type 999", "Q4_K_M"]),
-        (b"half", TYPE_OF_HALF, 17, 4, ["'half' as IQ2_XS", "does not run"]),
+        (b"half", TYPE_OF_HALF, 34, 4, ["'half' as TQ1_0", "does not run"]),
         (b"half", TYPE_OF_HALF, 8, 4, ["cannot be Q8_0 with the shape [3, 7]"]),
         (b"half", TYPE_OF_HALF + 4, 0, 8, ["do not follow"]),
         (b"half", 0, 5, 4, ["5 dimensions"]),

@@ -28,6 +28,13 @@ class Case(op_cases.Case):
         data = self.rng.integers(256, size=size, dtype=np.uint8).view(stored.dtype)
         if format in FP8_FORMATS:
             return Tensor("random", format, data & 0xBF)  # below 2, which leaves out infinities and NaN
+        if format == "MXFP4":  # its levels are about 6, and its scale is 2^(exponent - 128)
+            data["scales"] = data["scales"] % 3 + round(127 + np.log2(spread / 6))
+            return Tensor("random", format, data)
+        if format == "IQ1_M":  # its levels are about 7, and its scale is spread over every second byte's high half
+            bits = (self.rng.uniform(-1, 1, (*data.shape, 1)) * spread / 4).astype(np.float16).view(np.uint16)
+            data["scales"][..., 1::2] = data["scales"][..., 1::2] & 15 | (bits >> np.arange(0, 16, 4) & 15) << 4
+            return Tensor("random", format, data)
         factors = {name: self.rng.uniform(-1, 1, data.shape) for name in "dm" if name in stored.dtype.names}
         for name, values in factors.items():
             data[name] = values
@@ -194,6 +201,7 @@ CASES = {
         {"up": "F32", "down": "BF16", "width": 40, "inner": 27},
         {"up": "F8_E4M3", "down": "F8_E4M3", "width": 64, "inner": 32, "selected": True},
         {"up": "Q4_K", "down": "Q8_0", "width": 256, "inner": 96},
+        {"up": "IQ3_S", "down": "MXFP4", "width": 256, "inner": 64},
     ),
 }
 

@@ -1,3 +1,4 @@
+import gguf
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -7,7 +8,7 @@ from adjudge.backends.cpu import open_cpu
 from adjudge.backends.cpu.abi import supported_isas
 from adjudge.backends.cpu.executor import CpuExecutor
 from adjudge.backends.reference import ReferenceExecutor
-from adjudge.checkpoint.weights.formats import FORMATS, QUANTIZED_FORMATS
+from adjudge.checkpoint.weights.formats import CODEBOOK_FORMATS, FORMATS, QUANTIZED_FORMATS
 from adjudge.checkpoint.weights.tensor import Tensor
 from adjudge.errors import DeviceError
 from adjudge.plan.cache import PAGE_TOKENS, CacheSize, Chunk, is_bidirectional, pack_chunks
@@ -18,7 +19,7 @@ from tests.support.decoder_cases import CASES, Case, run
 each_isa = pytest.mark.parametrize("isa", supported_isas())
 WHOLE = [2**20]
 # `int8` changes the products of quantized weights, and the format of the pages.
-INT8_CASES = [name for name in CASES if "Q" in name or name.startswith("cached")]
+INT8_CASES = [name for name in CASES if "Q" in name or "MXFP4" in name or name.startswith("cached")]
 MODES = [*((name, "fp32") for name in CASES), *((name, "int8") for name in INT8_CASES)]
 
 
@@ -63,7 +64,8 @@ def test_a_token_has_the_same_bits_however_it_is_chunked_and_batched(name, preci
 )
 def test_integer_products_are_exact_on_activations_that_bytes_hold(isa, format, blocks, width, tokens, threads):
     """Runs of the extremes, which would saturate a careless dot product, are among them."""
-    case, depth = Case("exact"), FORMATS[format].block_values * (blocks if "K" not in format else blocks % 4 + 1)
+    case, values = Case("exact"), FORMATS[format].block_values
+    depth = values * (blocks if values == 32 else blocks % 4 + 1)
     table = case.rng.integers(-127, 128, (97, depth)).astype(np.float32)
     table[:, ::16], table[:20], table[20:40] = 127, 127, -127
     # Without VNNI, which `avx512` may lack, the values of a run share the range.
@@ -96,6 +98,18 @@ def test_every_fp8_is_widened_exactly(isa, format):
     table = Tensor("all", format, np.arange(256, dtype=np.uint8).reshape(1, -1))
     plan = (trace := Trace()).plan(trace.embed(table, "ids"))
     np.testing.assert_array_equal(run(CpuExecutor(plan, 1, isa), [[0]])[0][0], table.to_float32())
+
+
+@each_isa
+@pytest.mark.parametrize("format", ["MXFP4", *CODEBOOK_FORMATS])
+def test_random_bytes_are_widened_as_the_gguf_package_does(isa, format):
+    """There are enough to reach every entry of a codebook, and every exponent of MXFP4."""
+    kind = gguf.GGMLQuantizationType[format]
+    stored = np.random.default_rng(0).integers(0, 256, (1, 2048 * FORMATS[format].dtype.itemsize), np.uint8)
+    plan = (trace := Trace()).plan(trace.embed(Tensor("all", format, stored.view(FORMATS[format].dtype)), "ids"))
+    with np.errstate(all="ignore"):
+        expected = gguf.dequantize(stored, kind)
+    np.testing.assert_array_equal(run(CpuExecutor(plan, 1, isa), [[0]])[0][0], expected)
 
 
 @each_isa

@@ -35,6 +35,7 @@ FUNCTIONS = (None, "gelu", "gelu_tanh", "relu", "silu", "tanh", "sigmoid")
 FORMATS = (
     *("F32", "F16", "BF16", "F8_E4M3", "F8_E5M2"),
     *("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS"),
+    *("MXFP4", "IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_S", "IQ1_M"),
 )
 PACKED_FORMAT = len(FORMATS)  # what `adjudge_pack` writes
 ARITHMETICS = ("fp32", "int8", "bf16", "compensated")
@@ -54,6 +55,7 @@ class NativeWeight(Structure):
         ("row_bytes", c_int64),
         ("scales", c_void_p),
         *((name, c_int32) for name in ("scales_per_row", "first_row", "tile_rows", "tile_columns", "format")),
+        ("codebook", c_void_p),
     )
 
 

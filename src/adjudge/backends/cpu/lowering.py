@@ -11,7 +11,7 @@ from adjudge.backends.cpu import abi
 from adjudge.backends.cpu.arithmetic import arithmetics, packs_weights
 from adjudge.backends.cpu.layouts import Layouts
 from adjudge.backends.cpu.memory import WeightPacker
-from adjudge.checkpoint.weights.formats import PLAIN_FORMATS
+from adjudge.checkpoint.weights.formats import CODEBOOK_FORMATS, PLAIN_FORMATS, codebook
 from adjudge.checkpoint.weights.tensor import Tensor
 from adjudge.plan import ops
 from adjudge.plan.cache import PAGE_TOKENS
@@ -136,6 +136,8 @@ class LoweredPlan:
         data = tensor.data
         assert data.shape[1] == 1 or data.strides[1] == data.itemsize
         native = abi.NativeWeight(data.ctypes.data, data.strides[0], format=abi.FORMATS.index(tensor.format))
+        if tensor.format in CODEBOOK_FORMATS:
+            native.codebook = self._hold(codebook(tensor.format))
         scales = tensor.scales
         if scales:
             assert tensor.format not in PLAIN_FORMATS and not tensor.quantized

@@ -15,6 +15,7 @@ from adjudge.backends.cuda.fusion import joined_linears, stays_stored
 from adjudge.backends.cuda.kernels.formats import LOW_SCALE
 from adjudge.backends.cuda.kernels.stored import Fields, Stored
 from adjudge.backends.cuda.modes import Mode
+from adjudge.checkpoint.weights.formats import CODEBOOK_FORMATS, codebook
 from adjudge.checkpoint.weights.tensor import Tensor
 from adjudge.plan import ops
 from adjudge.plan.ops import Plan
@@ -116,6 +117,8 @@ def _upload_stored(tensors: Sequence[Tensor], starts: Sequence[int], device: Dev
             if name not in fields:
                 fields[name] = device.empty((starts[-1], values.shape[1]), values.dtype)
             fields[name][start : start + rows].copy_(values)
+    if format in CODEBOOK_FORMATS:
+        fields["m"] = device.upload(_to_torch(codebook(format)))
     return Stored(format, depth, Fields(**fields), span)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ Floats = NDArray[np.float32]
 Bytes = NDArray[np.uint8]
 
 IQ4_LEVELS = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], np.float32)
+CODEBOOK_FORMATS = ("IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_S", "IQ1_M")
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,16 @@ def dequantize(name: str, data: NDArray[Any]) -> Floats:
     shape = (*data.shape[:-1], data.shape[-1] * stored.block_values) if data.ndim else ()
     with np.errstate(invalid="ignore"):  # an infinite scale times zero
         return np.asarray(stored.dequantize(data.reshape(-1)), np.float32).reshape(shape)
+
+
+@cache
+def codebook(name: str) -> NDArray[np.int8]:
+    """Return the runs of weights that the indices of one of CODEBOOK_FORMATS choose from, as [entries, 4 or 8]."""
+    from gguf import quants
+
+    definition = getattr(quants, name)
+    definition.init_grid()
+    return np.array(definition.grid.reshape(definition.grid_shape), np.int8, order="C")
 
 
 def _fp8(mantissa_bits: int, bias: int, infinities: bool) -> Format:
@@ -89,6 +101,14 @@ def _iq4_xs(block: NDArray[Any]) -> NDArray[Any]:
     return np.asarray(_spread(_scale(block) * (scales - 32)) * IQ4_LEVELS[_fields(block["low"], 4, 16)])
 
 
+def _by_gguf(name: str, blocks: NDArray[Any]) -> NDArray[Any]:
+    """Decode with the `gguf` package, which has the codebooks. It is slow to import, and few models need it."""
+    import gguf
+
+    with np.errstate(over="ignore"):  # MXFP4's largest scales
+        return gguf.dequantize(np.ascontiguousarray(blocks).view(np.uint8), gguf.GGMLQuantizationType[name])
+
+
 def _blocks(values: int, dequantize: Callable[[NDArray[Any]], NDArray[Any]], **fields: int) -> Format:
     """`fields` are a block's parts in order, with their sizes in bytes. `d` (a scale) and `m` (an offset) are F16."""
     layout = [(name, "<f2") if name in "dm" else (name, "u1", (size,)) for name, size in fields.items()]
@@ -113,6 +133,14 @@ FORMATS: dict[str, Format] = {
     "Q6_K": _blocks(256, _q6_k, low=128, high=64, scales=16, d=2),
     "IQ4_NL": _blocks(32, lambda b: _scale(b) * IQ4_LEVELS[_fields(b["low"], 4, 16)], d=2, low=16),
     "IQ4_XS": _blocks(256, _iq4_xs, d=2, high=2, scales=4, low=128),
+    "MXFP4": _blocks(32, partial(_by_gguf, "MXFP4"), scales=1, low=16),
+    "IQ3_S": _blocks(256, partial(_by_gguf, "IQ3_S"), d=2, low=64, high=40, scales=4),
+    "IQ3_XXS": _blocks(256, partial(_by_gguf, "IQ3_XXS"), d=2, low=64, scales=32),
+    "IQ2_S": _blocks(256, partial(_by_gguf, "IQ2_S"), d=2, low=64, high=8, scales=8),
+    "IQ2_XS": _blocks(256, partial(_by_gguf, "IQ2_XS"), d=2, low=64, scales=8),
+    "IQ2_XXS": _blocks(256, partial(_by_gguf, "IQ2_XXS"), d=2, low=64),
+    "IQ1_S": _blocks(256, partial(_by_gguf, "IQ1_S"), d=2, low=32, high=16),
+    "IQ1_M": _blocks(256, partial(_by_gguf, "IQ1_M"), low=32, high=16, scales=8),
 }
 PLAIN_FORMATS = ("F32", "F16", "BF16")
 QUANTIZED_FORMATS = tuple(name for name, stored in FORMATS.items() if stored.block_values > 1)

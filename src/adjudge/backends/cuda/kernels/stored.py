@@ -13,6 +13,7 @@ import torch
 import triton
 import triton.language as tl
 
+from adjudge.backends.cuda.kernels.codebooks import signed_entries, ternary_entries
 from adjudge.backends.cuda.tuning import Tuning
 from adjudge.checkpoint.weights.formats import IQ4_LEVELS
 
@@ -21,7 +22,10 @@ _EACH_BYTE = tl.constexpr(0x01010101)
 
 
 class Fields(NamedTuple):
-    """[rows, ...] each. A format without blocks has its values in `low`, and FP8 has each row's factors in `d`."""
+    """[rows, ...] each. A format without blocks has its values in `low`, and FP8 has each row's factors in `d`.
+
+    A format with a codebook has no offsets, and `m` is that codebook.
+    """
 
     low: torch.Tensor
     high: torch.Tensor | None = None
@@ -94,10 +98,17 @@ def dequantize(
                 cube *= tl.load(d + rows * ((depth - 1) // SPAN + 1) + tl.minimum(runs, last_run) // (SPAN // 16))
         else:  # runs are counted through all rows. Unsigned, they divide by shifting
             run = rows.to(tl.uint32) * (last_run + 1).to(tl.uint32) + tl.minimum(runs, last_run).to(tl.uint32)
-            levels, scale, offset = unpack(low, high, scales, d, m, run, lane, FORMAT)
-            cube = scale * levels.to(tl.float32)
-            if m is not None:
-                cube += offset
+            if FORMAT == "MXFP4":
+                cube = _mxfp4(low, scales, run, lane)
+            elif FORMAT == "IQ1_S" or FORMAT == "IQ1_M":
+                cube = ternary_entries(low, high, scales, d, m, run, lane, FORMAT)
+            elif FORMAT == "IQ3_S" or FORMAT == "IQ3_XXS" or FORMAT == "IQ2_S" or FORMAT == "IQ2_XS" or FORMAT == "IQ2_XXS":
+                cube = signed_entries(low, high, scales, d, m, run, lane, FORMAT)
+            else:
+                levels, scale, offset = unpack(low, high, scales, d, m, run, lane, FORMAT)
+                cube = scale * levels.to(tl.float32)
+                if m is not None:
+                    cube += offset
         values = tl.reshape(cube, (row.shape[0], STEP))
     return values
 
@@ -152,6 +163,15 @@ def _small_blocks(low, high, d, m, run, lane, FORMAT: tl.constexpr):
     if m is not None:
         offset = tl.load(m + run // 2).to(tl.float32)
     return levels, tl.load(d + run // 2).to(tl.float32), offset
+
+
+@triton.jit
+def _mxfp4(low, scales, run, lane):
+    """Blocks of 32 E2M1 floats, doubled to make them whole, times 2^(exponent - 128). The two least are subnormal."""
+    codes, exponent = _fields(low, run, lane, 4, 16), _byte(scales, run // 2)
+    scale = tl.maximum((exponent - 1) << 23, (exponent + 1) << 21).to(tl.float32, bitcast=True)
+    magnitudes = tl.where((codes & 7) < 2, codes & 1, (2 + (codes & 1)) << (codes >> 1 & 3) >> 1)
+    return scale * tl.where(codes < 8, magnitudes, -magnitudes).to(tl.float32)
 
 
 @triton.jit
