@@ -51,6 +51,7 @@ bench: .venv-full/peers
 	$(FULL)/python -m benchmarks.serving
 	$(FULL)/python -m benchmarks.tables
 	$(FULL)/python -m benchmarks.generation
+	$(FULL)/python -m benchmarks.generation qwen3-small --presets IQ3_S MXFP4 --no-questions
 	$(FULL)/python -m benchmarks.families
 	$(FULL)/python -m benchmarks.modes
 	$(FULL)/python -m benchmarks.speculation

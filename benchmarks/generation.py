@@ -118,6 +118,7 @@ def main() -> None:
     parser.add_argument("--presets", nargs="+", default=PRESETS)
     parser.add_argument("--threads", type=int, default=default_threads())
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--no-questions", action="store_true", help="leave out the table of decisions")
     arguments = parser.parse_args()
     files = [(name, preset) for name in arguments.models for preset in arguments.presets]
     for file in files:  # before anything is timed
@@ -128,6 +129,8 @@ def main() -> None:
     print_row(["Model", "File", *prompt, *reply], header=True)
     for file in files:
         print_row(compare(*file, arguments.threads, arguments.rounds, probe))
+    if arguments.no_questions:
+        return
     print()
     print_row(["Model", "File", "One question, ms", "Eight questions, ms", "Ratio"], header=True)
     for name in arguments.models:

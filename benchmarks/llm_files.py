@@ -10,6 +10,8 @@ from tests.support import llama_cpp
 from tests.support.decoders import random_decoder
 
 PRESETS = ("F16", "Q8_0", "Q4_0", "Q4_K_M")
+# llama-quantize's own preset for MXFP4 would give it only to experts.
+_QUANTIZE_AS = {"MXFP4": ("MXFP4_MOE", "--pure")}
 
 _QWEN3 = {"hidden_size": 1024, "vocab_size": 151_936, "head_dim": 128, "tie_word_embeddings": True}
 # Random weights, by their architecture and sizes.
@@ -33,6 +35,8 @@ SHAPES = {
     ),
 }
 MODELS = ("smollm2", *SHAPES)
+# Six layers of qwen3-0.6b, for the formats that llama-quantize is slow to write. It is measured only when named.
+SHAPES["qwen3-small"] = (*SHAPES["qwen3-0.6b"], {"num_hidden_layers": 6, "vocab_size": 32_000})
 
 
 def gguf_file(model: str, preset: str) -> Path:
@@ -45,7 +49,7 @@ def gguf_file(model: str, preset: str) -> Path:
                 flags = ["--no-mtp"] * model.startswith("qwen3.5")
                 llama_cpp.convert(_folder(model, Path(scratch, model)), made, "f16", *flags, split="qwen2")
             else:
-                llama_cpp.quantize(gguf_file(model, "F16"), made, preset)
+                llama_cpp.quantize(gguf_file(model, "F16"), made, *_QUANTIZE_AS.get(preset, (preset,)))
             made.rename(path)
     return path
 

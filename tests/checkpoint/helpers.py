@@ -13,7 +13,8 @@ from tests.support.recorded import requests
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-NO_DOWNLOAD = replace(catalog(), vet=pytest.fail)  # only a download vets its configs
+ANY_GGUF = replace(catalog(), vet_gguf=lambda gguf: None)  # for files that hold no model
+NO_DOWNLOAD = replace(ANY_GGUF, vet=pytest.fail)  # only a download vets its configs
 TICKET = requests("tickets-250")[0]
 
 

@@ -1,6 +1,6 @@
 """A user's process: `hub_client.py load|pull [SOURCE[:VARIANT]]...` prints what became of each, as one JSON line.
 
-`hub_client.py locate SOURCE...` only downloads.
+`hub_client.py locate SOURCE...` only downloads, even a GGUF that holds no model.
 
 The hubs' libraries read their variables once, on import, so each case needs a process of its own.
 """
@@ -8,6 +8,7 @@ The hubs' libraries read their variables once, on import, so each case needs a p
 import json
 import os
 import sys
+from dataclasses import replace
 
 import adjudge
 from adjudge.checkpoint.sources.source import locate
@@ -24,7 +25,7 @@ def outcome(action, argument):
     source, _, variant = (part or None for part in argument.partition(":"))
     try:
         if action == "locate":
-            return locate(argument, None, catalog()).name
+            return locate(argument, None, replace(catalog(), vet_gguf=lambda gguf: None)).name
         if action == "pull":
             locate(source, variant, catalog(), refresh=True)
         with adjudge.load(source, variant, device="cpu", allow_truncation=True) as model:

@@ -12,7 +12,7 @@ from adjudge.checkpoint.sources.source import locate
 from adjudge.loading.families import catalog
 from tests.checkpoint.adapters import random_adapter, write_archive
 from tests.checkpoint.gguf_files import write_gguf
-from tests.checkpoint.helpers import refused
+from tests.checkpoint.helpers import ANY_GGUF, refused
 from tests.checkpoint.mock_hub import commit_of, files_of
 from tests.support.decoders import random_decider, random_decoder
 
@@ -45,7 +45,7 @@ def mirror(mirror, repos):
 
 
 def find(source):
-    return locate(source, None, catalog())
+    return locate(source, None, ANY_GGUF)
 
 
 def cache_by_file(hub, repo, *left_out):

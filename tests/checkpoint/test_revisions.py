@@ -4,16 +4,15 @@ import pytest
 
 from adjudge import CheckpointError, DownloadError, SettingError
 from adjudge.checkpoint.sources.source import locate
-from adjudge.loading.families import catalog
 from tests.checkpoint.gguf_files import write_gguf
-from tests.checkpoint.helpers import refused
+from tests.checkpoint.helpers import ANY_GGUF, refused
 from tests.checkpoint.mock_hub import commit_of, files_of
 
 CONFIG = "rl_agent_config.json"
 
 
 def find(source):
-    return locate(source, None, catalog())
+    return locate(source, None, ANY_GGUF)
 
 
 @pytest.fixture

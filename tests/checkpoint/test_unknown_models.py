@@ -58,7 +58,7 @@ def test_the_config_of_an_unknown_family_is_named(mirror, tmp_path, make, key, v
         convert(folder, tmp_path / "m.gguf", "F16")
 
 
-@pytest.mark.parametrize("family", ["nimble", "vllm-decision2", "laya", "yet-to-come"])
+@pytest.mark.parametrize("family", ["nimble", "vllm-decision2", "yet-to-come"])
 @pytest.mark.parametrize("options", [{}, {"split_max_tensors": 2}], ids=["whole", "split"])
 def test_the_family_of_a_gguf_is_named(mirror, tmp_path, family, options):
     (tmp_path / "m").mkdir()

@@ -159,7 +159,7 @@ def all_shares(model, state):
 
 def test_a_gguf_of_another_family_or_version(tmp_path):
     path = llama_cpp_layout(random_kev(tmp_path / "kev"), tmp_path / "m.gguf", "nimble")
-    assert "its family is 'nimble'; use a Kev, decider or chat model" in refusal(path)
+    assert "its family is 'nimble'; use a Laya, Kev, decider or chat model" in refusal(path)
     gguf.GGUFReader(own := tmp_path / "own.gguf", "r+").fields["adjudge.decision.version"].parts[-1][0] = 2
     assert "its format has version 2; upgrade adjudge" in refusal(own)
 

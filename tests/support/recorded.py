@@ -20,11 +20,11 @@ def requests(name):
     return [line["request"] for line in lines(name)]
 
 
-def largest_difference(results, name, checkpoint):
+def largest_difference(results, name, checkpoint, acts=True):
     """Assert that `results` are the official runtime's for the first requests of a file, on a stand-in's folder.
 
     They are wire-form dicts, made with `decimals=12` or so and `allow_truncation=True`. Returns the largest distance
-    of a probability from the one that the recorded logits give.
+    of a probability from the one that the recorded logits give. `acts` is false for a model without the act head.
     """
     agent = json.loads((checkpoint / "rl_agent_config.json").read_text())
     differences = []
@@ -32,7 +32,8 @@ def largest_difference(results, name, checkpoint):
         assert {key: value for key, value in result["usage"].items() if key != "cuts"} == official["usage"]
         assert list(result["answers"]) == list(official["answers"])
         for question, answer in result["answers"].items():
-            assert_same_answer(answer, official["answers"][question])
+            expected = {key: value for key, value in official["answers"][question].items() if acts or key != "action"}
+            assert_same_answer(answer, expected)
             logits = np.array(official["logits"][question])
             weights = np.exp((logits - logits.max()) / _temperature(agent, answer["type"], len(logits)))
             ours = (

@@ -81,6 +81,7 @@ def _describe_model(source: str | None, variant: str | None) -> dict[str, Any]:
     return {
         "name": location.name,
         "folder": str(location.folder),
+        **({"file": location.file.name} if location.file else {}),
         "family": family.name,
         "parameters": family.parameters,
         "weights": _formats(family.plan)[0],

@@ -12,7 +12,8 @@ from adjudge.checkpoint.location import ADAPTER_CONFIG, Location
 from adjudge.checkpoint.sources.source import Source, find
 from adjudge.conversion.output import require_place, scratch_beside
 from adjudge.errors import CheckpointError, SettingError, quote
-from adjudge.loading.families import catalog, check_configs, open_encoder
+from adjudge.families.family import EncoderFamily
+from adjudge.loading.families import catalog, check_configs, family_of, open_family
 from adjudge.models.decoder import is_decoder
 from adjudge.writing import copy_access, destination
 
@@ -34,7 +35,9 @@ def export(
     coremltools()  # before a download
     location = find(source, variant, replace(catalog(), vet=lambda folder: _vet(Location("", folder))))
     _vet(location)
-    plan = open_encoder(location.folder).plan
+    family = open_family(location)
+    assert isinstance(family, EncoderFamily)
+    plan = family.plan
     description = describe(plan, location, "fp16" if precision == "fp16" else "fp32", buckets)
     with scratch_beside(output) as scratch:
         package = scratch / f"model{SUFFIX}"
@@ -61,6 +64,8 @@ def _move(package: Path, output: Path, aside: Path) -> None:
 
 
 def _vet(location: Location) -> None:
+    if location.file and issubclass(family_of(location), EncoderFamily):
+        return
     if (location.folder / ADAPTER_CONFIG).exists() or is_decoder(location):
         problem = "is a language model, and Core ML runs only encoders such as Laya and BART"
         raise CheckpointError(f"{location.file or location.folder} {problem}; use --to gguf")

@@ -13,12 +13,14 @@ import msgspec
 from adjudge.checkpoint.location import Location
 from adjudge.checkpoint.sources.identity import model_digest
 from adjudge.checkpoint.text.tokenizer import Ids, Tokenizer
+from adjudge.checkpoint.weights.gguf import Gguf
 from adjudge.decisions.questions import Question
 from adjudge.decisions.request import Budget
 from adjudge.decisions.results import CollapsedOptions, Cut
 from adjudge.engine.job import Reduce
 from adjudge.errors import TokenBudgetError, quote
 from adjudge.families.gguf_readout import StatedFamily
+from adjudge.models.decoder_configs import from_gguf
 from adjudge.plan.batch import Outputs, TokenSequence
 from adjudge.plan.ops import Plan
 
@@ -90,6 +92,11 @@ class Family(ABC):
     @abstractmethod
     def check_configs(cls, folder: Path) -> None:
         """Raise unless the folder's configs describe a model that runs. It has no weights yet."""
+
+    @classmethod
+    def check_gguf(cls, gguf: Gguf) -> None:
+        """Raise unless a GGUF's header describes a model that runs. Its tensors have no values yet."""
+        from_gguf(gguf, causal=False)  # which a config beside the file may yet ask for
 
     def can_answer(self, question: Question) -> bool:
         """Tell whether the question is of a kind that `prompt` takes."""

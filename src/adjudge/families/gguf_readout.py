@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from adjudge.checkpoint.config import Positive
-from adjudge.checkpoint.weights.gguf import Gguf, read_gguf
+from adjudge.checkpoint.weights.gguf import Gguf
 from adjudge.decisions.questions import QUESTION_TYPES, QuestionType
 from adjudge.errors import CheckpointError, first_line, quote
 
@@ -29,10 +29,9 @@ class _Stored(msgspec.Struct):
     settings: str
 
 
-def stated_family(file: Path) -> StatedFamily | None:
+def stated_family(gguf: Gguf) -> StatedFamily | None:
     """Return the family that a GGUF names, in adjudge's metadata or else in llama.cpp's."""
-    gguf = read_gguf(file)
-    with reading_readout(file):
+    with reading_readout(gguf.path):
         stored = stored_readout(gguf)
     if stored:
         return "adjudge", stored["family"]

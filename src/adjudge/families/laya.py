@@ -6,17 +6,14 @@ from collections.abc import Sequence
 from functools import lru_cache, partial
 from itertools import accumulate, chain
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import msgspec
 import numpy as np
 
-from adjudge.checkpoint.config import Size, read_config
 from adjudge.checkpoint.location import LAYA_CONFIG, Location
 from adjudge.checkpoint.text.tokenizer import Ids
-from adjudge.checkpoint.text.tokenizer_files import open_encoder_tokenizer, special_tokens
-from adjudge.checkpoint.text.words import by_words
-from adjudge.checkpoint.weights.safetensors import open_weights
+from adjudge.checkpoint.weights.gguf import Gguf
 from adjudge.decisions.questions import BUCKETS, QUESTION_TYPES, Question
 from adjudge.decisions.request import Budget
 from adjudge.decisions.results import CollapsedOptions, Cut
@@ -32,9 +29,9 @@ from adjudge.families.family import (
     state_over_budget,
     too_many_options,
 )
+from adjudge.families.laya_files import NOUL_DESCRIPTIONS, folder_configs, gguf_configs, open_laya_files
 from adjudge.models.blocks import IDS
 from adjudge.models.laya import TYPES, laya
-from adjudge.models.modernbert import ModernBertConfig
 from adjudge.plan.batch import Ints, Outputs, TokenSequence, as_ints
 from adjudge.plan.ops import GROUPS, POSITIONS
 
@@ -48,18 +45,6 @@ _LEAST_INSTRUCTIONS = 8
 _REMEMBERED_QUESTIONS = 1024
 _REMEMBERED_CHARACTERS = 4_000
 
-_NOUL_DESCRIPTIONS = ("no, the statement does not hold", "yes, the statement holds")
-
-
-class LayaConfig(msgspec.Struct):
-    head_layers: Annotated[int, msgspec.Meta(ge=0)]
-    max_len: Size = 512
-    head_max_len: Size = 192
-    temperature: tuple[Any, Any, Any] = (1.0, 1.0, 1.0)  # by question type
-    temperature_by_options: dict[str, Any] | None = None  # by bucket
-    act_costs: dict[str, Any] = {}
-    option_layout: Literal["sequential", "parallel"] = "sequential"
-
 
 class _Head(msgspec.Struct, frozen=True):
     """The part of a sequence that comes before the state."""
@@ -71,29 +56,21 @@ class _Head(msgspec.Struct, frozen=True):
     collapsed: CollapsedOptions | None
 
 
-def _read_configs(folder: Path) -> tuple[LayaConfig, ModernBertConfig]:
-    return read_config(folder / LAYA_CONFIG, LayaConfig), read_config(folder / "encoder/config.json", ModernBertConfig)
-
-
 class Laya(EncoderFamily):
     name = "laya"
+    gguf_names = (("llama.cpp", "laya"),)
 
     def __init__(self, location: Location, literal_text: bool) -> None:
         super().__init__(location, literal_text)
-        folder = location.folder
-        config, encoder = _read_configs(folder)
-        weights = open_weights(folder)
+        files = open_laya_files(location, literal_text)
+        config, encoder, weights = files.config, files.encoder, files.weights
         self._parallel = config.option_layout == "parallel"
-        self.plan, self._act_head = laya(
-            weights, encoder, config.head_layers, 1 + len(config.act_costs), self._parallel
-        )
+        self.plan, self._act_head = laya(weights, encoder, config.head_layers, files.actions, self._parallel)
         self.parameters = weights.parameters
         self.max_positions = encoder.max_position_embeddings
         self.budget = Budget(min(config.max_len, self.max_positions), config.head_max_len)
-        self.tokenizer = open_encoder_tokenizer(folder / "tokenizer", encoder.vocab_size, literal_text)
-        self._encode_words = by_words(self.tokenizer.encode, folder / "tokenizer/tokenizer.json")
-        specials = special_tokens(self.tokenizer, "cls_token", "sep_token", "mask_token")
-        (_, self._cls), (_, self._sep), (self._mask_text, self._mask) = specials
+        self.tokenizer, self._encode_words = files.tokenizer, files.encode_words
+        (_, self._cls), (_, self._sep), (self._mask_text, self._mask) = files.specials
         # Through a proxy, since a cycle would keep the weights until the collector runs.
         self._remembered_head = lru_cache(_REMEMBERED_QUESTIONS)(partial(Laya._head, weakref.proxy(self)))
         # Every sequence takes a slice.
@@ -109,7 +86,11 @@ class Laya(EncoderFamily):
 
     @classmethod
     def check_configs(cls, folder: Path) -> None:
-        _read_configs(folder)
+        folder_configs(folder)
+
+    @classmethod
+    def check_gguf(cls, gguf: Gguf) -> None:
+        gguf_configs(gguf)
 
     def encode_state(self, text: str) -> Ids:
         return self._encode_words(self._unmasked(text))
@@ -141,9 +122,11 @@ class Laya(EncoderFamily):
         return Prompt([TokenSequence(head.selected, **inputs)], cut, head.collapsed)
 
     def read(self, question: Question, outputs: Sequence[Outputs]) -> Reading:
-        ((scores, projected),) = outputs
+        ((scores, *projected),) = outputs
         logits: list[float] = scores[1:, 0].tolist()
-        act_probability = softmax(self._act_head.logits(projected[0], softmax(logits)))[0]
+        act_probability = None
+        if self._act_head:
+            act_probability = softmax(self._act_head.logits(projected[0][0], softmax(logits)))[0]
         return Reading(in_callers_order(question, logits), self._temperatures[question.bucket], act_probability)
 
     def _head(self, question: Question, head_max_len: int, allow_truncation: bool) -> _Head:
@@ -178,7 +161,7 @@ def _option_texts(question: Question) -> list[str]:
     if question.type == "choice":
         texts = [option.text for option in question.options]
     else:
-        defaults = _NOUL_DESCRIPTIONS if question.type == "noul" else [""] * len(question.options)
+        defaults = NOUL_DESCRIPTIONS if question.type == "noul" else [""] * len(question.options)
         pairs = zip(question.options, defaults, strict=True)
         texts = [f"{option.label}: {option.description or default}" for option, default in pairs]
     return [texts[i] for i in question.order] if question.order else texts

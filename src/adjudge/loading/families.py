@@ -4,6 +4,7 @@ from pathlib import Path
 
 from adjudge.checkpoint.location import Location
 from adjudge.checkpoint.sources.catalog import Catalog
+from adjudge.checkpoint.weights.gguf import Gguf, read_gguf
 from adjudge.errors import CheckpointError, quote
 from adjudge.families.base_labs import BaseLabs
 from adjudge.families.chat import ChatModel
@@ -39,14 +40,19 @@ FAMILIES: list[type[Family]] = [
 
 def family_of(location: Location) -> type[Family]:
     """Return the family that a GGUF names, or else the first that recognises the files."""
-    stated = stated_family(location.file) if location.file else None
+    stated = _stated(read_gguf(location.file)) if location.file else None
+    return stated or next(family for family in FAMILIES if family.recognises(location))
+
+
+def _stated(gguf: Gguf) -> type[Family] | None:
+    stated = stated_family(gguf)
     if stated is None:
-        return next(family for family in FAMILIES if family.recognises(location))
+        return None
     for family in FAMILIES:
         if stated in family.gguf_names:
             return family
     problem = f"is not a decision model that adjudge can read: its family is {quote(stated[1])}"
-    raise CheckpointError(f"{location.file} {problem}; use a Kev, decider or chat model")
+    raise CheckpointError(f"{gguf.path} {problem}; use a Laya, Kev, decider or chat model")
 
 
 def open_family(location: Location, literal_text: bool = False) -> Family:
@@ -66,8 +72,13 @@ def check_configs(folder: Path) -> None:
     family_of(Location("", folder)).check_configs(folder)
 
 
+def check_gguf(gguf: Gguf) -> None:
+    """Raise unless a GGUF's header describes a model that adjudge runs. One that names no family is a decoder."""
+    (_stated(gguf) or ChatModel).check_gguf(gguf)
+
+
 def catalog() -> Catalog:
     """Return what finding and downloading a model must know of the families."""
     files = sorted({name for family in FAMILIES for name in family.files})  # digests depend on this order
     types = [name for family in FAMILIES for converter, name in family.gguf_names if converter == "llama.cpp"]
-    return Catalog(check_configs, tuple(files), tuple(types))
+    return Catalog(check_configs, check_gguf, tuple(files), tuple(types))

@@ -64,8 +64,11 @@ def _gelu(x: Floats) -> Floats:
 
 def laya(
     weights: Weights, config: ModernBertConfig, head_layers: int, actions: int, parallel_options: bool
-) -> tuple[Plan, ActHead]:
-    """Trace Laya. A sequence selects its first token and its markers. Outputs: [selected, 1] and [selected, 256]."""
+) -> tuple[Plan, ActHead | None]:
+    """Trace Laya. A sequence selects its first token and its markers.
+
+    The outputs are [selected, 1], and [selected, 256] for the act head. With no `actions` there is no such head.
+    """
     trace = Trace()
     scope, width = Scope(trace, weights), config.hidden_size
     x = encoder(scope / "encoder", config, grouped=parallel_options)
@@ -75,6 +78,9 @@ def laya(
     if not head_layers:
         x = trace.gather_rows(x)
     scores = feed_forward(scope / "scorer.1", scope / "scorer.3", layer_norm(scope / "scorer.0", x), width, "gelu", 1)
+    if not actions:
+        weights.refuse_leftovers()
+        return trace.plan(scores), None
 
     act_weight = scope.take("act_head.0.weight", _ACT_WIDTH, width + _ACT_FEATURES)
     projected = trace.linear(x, act_weight[:, :width], scope.take("act_head.0.bias", _ACT_WIDTH))

@@ -18,6 +18,7 @@ from adjudge.checkpoint.location import (
     SPECIAL_TOKENS,
 )
 from adjudge.checkpoint.sources.downloads import Wanted, placed, shards, some
+from adjudge.checkpoint.sources.headers import usual_gguf
 from adjudge.checkpoint.sources.layout import gguf_files, is_gguf_name, may_be_draft, names_under
 from adjudge.checkpoint.sources.unknown_families import gguf_decides, gguf_start, refuse_in_listing
 from adjudge.errors import CheckpointError, DownloadError
@@ -48,6 +49,9 @@ def _loadable(wanted: Wanted, root: Path, present: set[str]) -> tuple[str, list[
     """The model that would load from a copy as it is, and its files."""
     with suppress(CheckpointError):  # the hub may have what this copy lacks
         model, needed = wanted.select(present)
+        if wanted.takes_usual_gguf(present):
+            model = usual_gguf(root, present).relative_to(root).as_posix()
+            needed = gguf_files(model, present)
         if present.issuperset(needed) and present.issuperset(shards(root, needed)):
             return model, needed
     return None

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from adjudge.checkpoint.config import read_config, read_file
 from adjudge.checkpoint.location import GGUF_COMPANIONS, LAYA_CONFIG, MODULES, SENTENCE_CONFIG, TRANSFORMERS_CONFIG
 from adjudge.checkpoint.sentence_modules import unnumbered_module_files
 from adjudge.checkpoint.sources.catalog import Catalog
+from adjudge.checkpoint.sources.headers import first_that_runs, remote_outline, require_formats
 from adjudge.checkpoint.sources.hubs import Hub
 from adjudge.checkpoint.sources.layout import gguf_files, is_gguf_name, names_under, needed_files, only_gguf, pick_gguf
 from adjudge.checkpoint.sources.listings import Listing, write_if_possible
@@ -19,7 +21,7 @@ from adjudge.checkpoint.sources.unknown_families import (
     refuse_in_listing,
 )
 from adjudge.checkpoint.weights.fp8 import tile_shape
-from adjudge.checkpoint.weights.gguf import UnsupportedTypeError, read_part
+from adjudge.checkpoint.weights.gguf import UnsupportedTypeError, part_names, read_part
 from adjudge.checkpoint.weights.pickles import read_pickle
 from adjudge.checkpoint.weights.safetensors import SHARD_INDEX, read_tensors, shard_names
 from adjudge.errors import CheckpointError
@@ -37,7 +39,10 @@ class Wanted:
 
     def download(self) -> Path:
         listing = self.hub.list_files(self.repo)
-        path = self.fetch_model(listing, *self.select(listing.files))
+        if self.takes_usual_gguf(listing.files):
+            path = first_that_runs(self.repo, listing.files, partial(self._fetch_gguf, listing))
+        else:
+            path = self.fetch_model(listing, *self.select(listing.files))
         self.hub.mark_newest(listing)
         return path
 
@@ -46,6 +51,9 @@ class Wanted:
         start = self.hub.read_start(listing, model, GGUF_START) if is_gguf_name(model) else b""
         if start or not is_gguf_name(model):  # any other GGUF is judged after its download
             refuse_in_listing(listing, model, start, self.catalog)
+        if start:
+            self._require(listing, needed)
+            self._vet_gguf(listing, model, start)
         if not model and MODULES in needed:
             needed = needed + unnumbered_module_files(self._fetch(listing, [MODULES]), listing.files)
         small = [name for name in needed if not name.lower().endswith((".safetensors", ".gguf"))]
@@ -70,7 +78,7 @@ class Wanted:
 
     def select(self, present: Collection[str]) -> tuple[str, list[str]]:
         """Judge from a repository's files which model is meant, and which files it needs besides its shards."""
-        if self.gguf is not None or ("" in self.subfolders and only_gguf(present)):
+        if self.gguf is not None or self.takes_usual_gguf(present):
             first = pick_gguf(self.repo, present, self.gguf)[0]
             return first, gguf_files(first, present)
         for subfolder in self.subfolders:
@@ -79,6 +87,24 @@ class Wanted:
                 return subfolder, needed
         refuse_by_files(self.repo, present, self.catalog)
         raise no_model(self.repo, self.subfolders[-1])
+
+    def takes_usual_gguf(self, present: Collection[str]) -> bool:
+        """Whether the model is a GGUF, and the caller has not said which."""
+        return self.gguf is None and "" in self.subfolders and only_gguf(present)
+
+    def _fetch_gguf(self, listing: Listing, first: str) -> Path:
+        return require_formats(self.fetch_model(listing, first, gguf_files(first, listing.files)))
+
+    def _vet_gguf(self, listing: Listing, first: str, start: bytes) -> None:
+        """A file that is here already is judged as it is loaded."""
+        copies = self.hub.cached_copies(self.repo)
+        if any(
+            copy.name == listing.commit and all((copy / part).exists() for part in part_names(first)) for copy in copies
+        ):
+            return
+        gguf = remote_outline(self.hub, listing, first, start)
+        if gguf:
+            self.catalog.vet_gguf(gguf)
 
     def _require(self, listing: Listing, needed: list[str]) -> None:
         missing = [name for name in needed if name not in listing.files]

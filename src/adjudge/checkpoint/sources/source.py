@@ -9,6 +9,7 @@ from adjudge.checkpoint.location import ADAPTER_CONFIG, LAYA_CONFIG, MODULES, TR
 from adjudge.checkpoint.sources.catalog import Catalog
 from adjudge.checkpoint.sources.copies import cached_copy
 from adjudge.checkpoint.sources.downloads import Wanted, no_model
+from adjudge.checkpoint.sources.headers import usual_gguf
 from adjudge.checkpoint.sources.hub_errors import http_status
 from adjudge.checkpoint.sources.hubs import ModelScope, current_hub
 from adjudge.checkpoint.sources.layout import gguf_name, is_adapter, only_gguf, pick_gguf
@@ -191,8 +192,10 @@ def _local(path: Path, variant: str | None, gguf: str | None, catalog: Catalog) 
             return _gguf(path, variant)
         raise CheckpointError(f"{path} is a file; give the folder that holds the model, or a .gguf file")
     present = _names(path)
-    if gguf is not None or only_gguf(present):
+    if gguf is not None:
         return _gguf(path / pick_gguf(str(path), present, gguf)[0], variant)
+    if only_gguf(present):
+        return _gguf(usual_gguf(path, present), variant)
     name = path.resolve().name
     subfolders = _subfolders(name, variant)
     for folder in (path / subfolder for subfolder in subfolders):

@@ -114,11 +114,9 @@ def gguf_decides(where: object, start: bytes, catalog: Catalog) -> bool:
     if family == "pplx-decider":  # llama.cpp's converter writes that prompt and causal attention for every version
         problem = "is a GGUF of the family 'pplx-decider' with the prompt from before v1.2, which adjudge does not run"
         raise CheckpointError(f"{where} {problem}; for v1.2 or v1.3, {_CONVERT}")
-    if family == "laya":
-        raise CheckpointError(f"{where} is a GGUF of the family 'laya', which runs only from safetensors; {_FIX}")
     raise CheckpointError(
         f"{where} is not a decision model that adjudge can read: its family is {quote(family)}; "
-        "use a Kev, decider or chat model"
+        "use a Laya, Kev, decider or chat model"
     )
 
 

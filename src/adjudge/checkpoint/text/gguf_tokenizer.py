@@ -8,7 +8,7 @@ import numpy as np
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from adjudge.checkpoint.config import damaged
-from adjudge.checkpoint.text.splits import SPLITS, Split
+from adjudge.checkpoint.text.splits import MODERN_BERT_SPLIT, SPLITS, Split
 from adjudge.checkpoint.weights.gguf import Gguf
 from adjudge.checkpoint.weights.gguf_header import Strings
 from adjudge.errors import CheckpointError, first_line, quote
@@ -73,8 +73,12 @@ def build_tokenizer(gguf: Gguf) -> Tokenizer:
         raise damaged(
             gguf.path, f"it has the token {quote(next(t for i, t in enumerate(tokens) if ids[t] != i))} twice"
         )
-    split = _split(gguf) if kind == "gpt2" else None
-    tokenizer = _byte_level(gguf, ids, split) if split else _sentencepiece(gguf, tokens, ids, types)
+    if kind == "llama":
+        tokenizer = _sentencepiece(gguf, tokens, ids, types)
+    elif _text(gguf, "pre") == "mmbert":
+        tokenizer = _metaspace(gguf, tokens, ids)
+    else:
+        tokenizer = _byte_level(gguf, ids, _split(gguf))
     added = np.flatnonzero(np.isin(types, (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED))).tolist()
     tokenizer.add_tokens(
         [AddedToken(tokens[i], special=bool(types[i] != TokenType.USER_DEFINED), normalized=False) for i in added]
@@ -91,6 +95,12 @@ def decision_type(gguf: Gguf) -> str:
     return str(gguf.metadata.get(f"{gguf.metadata.get('general.architecture')}.decision.type", ""))
 
 
+def starts_words_at_spaces(gguf: Gguf) -> bool:
+    """Whether it is one of Laya's two tokenizers, which give a word the same tokens wherever it stands."""
+    name, always = _text(gguf, "pre"), _prepend_scheme(gguf) == "always"
+    return _text(gguf, "model") == "gpt2" and (name == "modern-bert" or (name == "mmbert" and always))
+
+
 def word_cutter(split: Split) -> pre_tokenizers.PreTokenizer:
     cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in split.patterns]
     return pre_tokenizers.Sequence([*cuts, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
@@ -98,6 +108,8 @@ def word_cutter(split: Split) -> pre_tokenizers.PreTokenizer:
 
 def _split(gguf: Gguf) -> Split:
     name = _text(gguf, "pre")
+    if name == "modern-bert":
+        return MODERN_BERT_SPLIT
     if name not in SPLITS:
         named = "does not say how to split text" if name in (None, "default") else f"splits text as {quote(name)}"
         raise CheckpointError(
@@ -109,19 +121,47 @@ def _split(gguf: Gguf) -> Split:
     return SPLITS[name]
 
 
-def _byte_level(gguf: Gguf, ids: dict[str, int], split: Split) -> Tokenizer:
+def _merges(gguf: Gguf, ids: dict[str, int]) -> list[tuple[str, str]]:
     tokens, merges = list(ids), []
     for merge in _strings(gguf, "merges") if "tokenizer.ggml.merges" in gguf.metadata else ():
         left, _, right = merge.partition(" ")
         if left not in ids or right not in ids or left + right not in ids:
             raise damaged(gguf.path, f"its merge {quote(merge)} is not one of two tokens into a third")
         merges.append((tokens[ids[left]], tokens[ids[right]]))  # shares the strings, which halves the memory
-    tokenizer = _bpe(gguf, ids, merges, ignore_merges=split.whole_words)
+    return merges
+
+
+def _byte_level(gguf: Gguf, ids: dict[str, int], split: Split) -> Tokenizer:
+    tokenizer = _bpe(gguf, ids, _merges(gguf, ids), ignore_merges=split.whole_words)
     if _switch(gguf, "normalizer.nfc", split.nfc):
         tokenizer.normalizer = normalizers.NFC()
     tokenizer.pre_tokenizer = word_cutter(split)
     tokenizer.decoder = decoders.ByteLevel()
     return tokenizer
+
+
+def _metaspace(gguf: Gguf, tokens: list[str], ids: dict[str, int]) -> Tokenizer:
+    """Build mmBERT's, which a GGUF calls `gpt2` although its tokens are plain text, with bytes as the fallback."""
+    scheme = _prepend_scheme(gguf)
+    if scheme not in ("always", "first", "never"):
+        raise damaged(gguf.path, f"tokenizer.ggml.metaspace.prepend_scheme is {quote(scheme)}")
+    tokenizer = _bpe(gguf, ids, _merges(gguf, ids), **_fallback(gguf, tokens))
+    tokenizer.normalizer = normalizers.Replace(" ", SPACE)
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, scheme, split=True)
+    # The converter stores these added tokens as normal ones. They match only where a text has the mark itself.
+    runs = [token for token in tokens if token.startswith(2 * SPACE) and not token.strip(SPACE)]
+    tokenizer.add_tokens([AddedToken(run, normalized=False) for run in runs])
+    return tokenizer
+
+
+def _prepend_scheme(gguf: Gguf) -> str:
+    return _text(gguf, "metaspace.prepend_scheme") or "always"
+
+
+def _fallback(gguf: Gguf, tokens: list[str]) -> dict[str, Any]:
+    """Return the options by which a character that is no token becomes its bytes, or else the unknown token."""
+    unknown = role_id(gguf, "unknown")
+    return {"byte_fallback": True} | ({} if unknown is None else {"unk_token": tokens[unknown], "fuse_unk": True})
 
 
 def _sentencepiece(gguf: Gguf, tokens: list[str], ids: dict[str, int], types: Any) -> Tokenizer:
@@ -138,9 +178,7 @@ def _sentencepiece(gguf: Gguf, tokens: list[str], ids: dict[str, int], types: An
         for cut in range(1, len(token))
         if token[:cut] in ids and token[cut:] in ids
     )
-    unknown = role_id(gguf, "unknown")
-    options = {} if unknown is None else {"unk_token": tokens[unknown], "fuse_unk": True}
-    tokenizer = _bpe(gguf, ids, [merge[3:] for merge in ranked], byte_fallback=True, **options)
+    tokenizer = _bpe(gguf, ids, [merge[3:] for merge in ranked], **_fallback(gguf, tokens))
     prefixed = _switch(gguf, "add_space_prefix", True)
     tokenizer.normalizer = normalizers.Sequence(
         [normalizers.Prepend(SPACE)] * prefixed + [normalizers.Replace(" ", SPACE)]

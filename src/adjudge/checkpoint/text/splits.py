@@ -49,4 +49,5 @@ _BY_NAMES = {
     "deepseek-v3": Split((_DIGITS, _CJK, _DEEPSEEK_WORDS + _SPACES)),
     "deepseek-coder": Split((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CODER_CJK, _DIGIT)),
 }
+MODERN_BERT_SPLIT = Split((GPT2_PATTERN,), nfc=True)  # no decoder is written with its name
 SPLITS = {name: split for names, split in _BY_NAMES.items() for name in names.split()}

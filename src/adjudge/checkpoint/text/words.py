@@ -5,7 +5,7 @@ before a lone space has the tokens of its parts, and most parts have been seen b
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import reduce
 from operator import iadd
 from pathlib import Path
@@ -59,8 +59,15 @@ class _Words(dict[str, Ids]):
 
 def by_words(encode: Encode, tokenizer_file: Path) -> Encode:
     """A faster function with the same results as `encode`, or `encode` itself for a tokenizer of another kind."""
-    if not _cuts_at_spaces(tokenizer_file):
-        return encode
+    return _remembering(encode) if _cuts_at_spaces(tokenizer_file) else encode
+
+
+def by_words_between(encode: Encode, added_tokens: Iterable[str]) -> Encode:
+    """`by_words`, for a tokenizer that is known to start a word at every space between its added tokens."""
+    return encode if any(map(_SPANS_A_CUT.search, added_tokens)) else _remembering(encode)
+
+
+def _remembering(encode: Encode) -> Encode:
     openers, followers = _Words(encode, ""), _Words(encode, " ")
 
     def encode_by_words(text: str) -> Ids:

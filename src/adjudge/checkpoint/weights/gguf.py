@@ -11,12 +11,14 @@ import numpy as np
 
 from adjudge.checkpoint.config import damaged
 from adjudge.checkpoint.weights.formats import FORMATS
-from adjudge.checkpoint.weights.gguf_header import TensorEntry, read_header
+from adjudge.checkpoint.weights.gguf_header import Header, TensorEntry, read_header
 from adjudge.checkpoint.weights.mapping import map_file, refuse_surplus, require_bytes
 from adjudge.checkpoint.weights.tensor import Tensor, Weights
 from adjudge.errors import CheckpointError, quote
 
 SPLIT_SUFFIX = re.compile(r"-(\d{5})-of-(\d{5})\.gguf\Z")
+
+_MOST_BLOCKS = 2**48  # of a tensor, which NumPy must be able to describe
 
 # 37 and 38 are swllm.cpp's: one byte for each weight, and no scale. ggml has retired those ids.
 _TYPES = {
@@ -57,6 +59,7 @@ _TYPES = {
     35: "TQ2_0",
     40: "NVFP4",
     41: "Q1_0",
+    42: "Q2_0",
 }
 
 
@@ -94,6 +97,21 @@ def read_gguf(path: Path) -> Gguf:
     if expected != len(tensors) and others:
         raise damaged(first, f"its parts hold {len(tensors):,} tensors, not {expected:,}")
     return Gguf(first, metadata, Weights(first, tensors))
+
+
+def outline(headers: Mapping[Path, Header]) -> Gguf:
+    """Return the model that its parts' headers describe, with tensors that are all zeros and take no memory."""
+    tensors = {}
+    for path, header in headers.items():
+        for entry in header.tensors:
+            stored, blocks = _blocks(path, entry)
+            if math.prod(blocks) > _MOST_BLOCKS:
+                raise damaged(path, f"{quote(entry.name)} cannot have the shape {list(entry.shape)}")
+            tensors[entry.name] = Tensor(
+                entry.name, stored, np.broadcast_to(np.zeros((), FORMATS[stored].dtype), blocks)
+            )
+    first = next(iter(headers))
+    return Gguf(first, headers[first].metadata, Weights(first, tensors))
 
 
 def part_names(name: str) -> list[str]:

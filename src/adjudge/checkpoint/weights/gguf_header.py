@@ -21,7 +21,7 @@ _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
 _LONGEST_LIST = 1024  # a longer array stays in the file
 # Far above any real file's. They bound the time and memory that a damaged header of a large file can cost.
-_MAX_HEADER_BYTES = 2**26
+MAX_HEADER_BYTES = 2**26
 _MAX_ENTRIES = 2**17
 _MAX_DIMENSIONS = 4
 
@@ -30,7 +30,7 @@ _MAX_DIMENSIONS = 4
 class Strings:
     """An array of strings that is decoded as it is walked. Its bounds were checked when the header was read."""
 
-    content: mmap.mmap
+    content: mmap.mmap | bytes
     start: int
     count: int
 
@@ -60,7 +60,7 @@ class Header:
     size: int
 
 
-def read_header(path: Path, content: mmap.mmap) -> Header:
+def read_header(path: Path, content: mmap.mmap | bytes) -> Header:
     if content[:4] != MAGIC:
         if content[:4] in (b"lmgg", b"fmgg", b"tjgg"):
             raise CheckpointError(f"{path} is in the GGML format that preceded GGUF; download a GGUF of the model")
@@ -87,14 +87,14 @@ def read_header(path: Path, content: mmap.mmap) -> Header:
 @dataclass
 class _Cursor:
     path: Path
-    content: mmap.mmap
+    content: mmap.mmap | bytes
     position: int
 
     def skip(self, size: int) -> int:
         """Returns where the skipped bytes start."""
         start, self.position = self.position, self.position + size
-        if self.position > _MAX_HEADER_BYTES:
-            raise damaged(self.path, f"its header claims to have over {_MAX_HEADER_BYTES:,} bytes")
+        if self.position > MAX_HEADER_BYTES:
+            raise damaged(self.path, f"its header claims to have over {MAX_HEADER_BYTES:,} bytes")
         require_bytes(self.path, len(self.content), self.position)
         return start
 
@@ -134,7 +134,7 @@ class _Cursor:
     def _strings(self, count: int) -> Strings:
         # A vocabulary has half a million strings, so this loop calls no method.
         content, end, length_at = self.content, self.position, _LENGTH.unpack_from
-        last = min(len(content), _MAX_HEADER_BYTES) - 8
+        last = min(len(content), MAX_HEADER_BYTES) - 8
         for _ in range(count):
             if end > last:
                 end += 8

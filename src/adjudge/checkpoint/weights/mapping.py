@@ -9,6 +9,10 @@ from adjudge.errors import CheckpointError
 _SHORTEST_HEADER = 8
 
 
+class IncompleteFileError(CheckpointError):
+    """A file ends before what it describes."""
+
+
 def map_file(path: Path) -> mmap.mmap:
     try:
         with path.open("rb") as file:
@@ -22,7 +26,9 @@ def map_file(path: Path) -> mmap.mmap:
 
 def require_bytes(path: Path, size: int, needed: int) -> None:
     if size < needed:
-        raise CheckpointError(f"{path} is incomplete: it has {size:,} bytes and needs {needed:,}; download it again")
+        raise IncompleteFileError(
+            f"{path} is incomplete: it has {size:,} bytes and needs {needed:,}; download it again"
+        )
 
 
 def refuse_surplus(path: Path, size: int, described: int) -> None:

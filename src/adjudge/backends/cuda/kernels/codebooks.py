@@ -8,7 +8,7 @@ import triton.language as tl
 
 @triton.jit
 def signed_entries(low, high, scales, d, codebook, run, lane, FORMAT: tl.constexpr):
-    """Return runs of 16 values of IQ2 or IQ3, whose entries are magnitudes. Each `half` of a run has a byte of signs."""
+    """Return runs of 16 values of IQ2 or IQ3, whose entries are magnitudes. Each `half` has a byte of signs."""
     block, part, half = run // 16, (run % 16).to(tl.int32), lane // 8
     eighth = part % 2 * 2 + half  # which eight of 32 values
     if FORMAT == "IQ3_S":

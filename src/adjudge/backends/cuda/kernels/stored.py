@@ -102,7 +102,13 @@ def dequantize(
                 cube = _mxfp4(low, scales, run, lane)
             elif FORMAT == "IQ1_S" or FORMAT == "IQ1_M":
                 cube = ternary_entries(low, high, scales, d, m, run, lane, FORMAT)
-            elif FORMAT == "IQ3_S" or FORMAT == "IQ3_XXS" or FORMAT == "IQ2_S" or FORMAT == "IQ2_XS" or FORMAT == "IQ2_XXS":
+            elif (
+                FORMAT == "IQ3_S"
+                or FORMAT == "IQ3_XXS"
+                or FORMAT == "IQ2_S"
+                or FORMAT == "IQ2_XS"
+                or FORMAT == "IQ2_XXS"
+            ):
                 cube = signed_entries(low, high, scales, d, m, run, lane, FORMAT)
             else:
                 levels, scale, offset = unpack(low, high, scales, d, m, run, lane, FORMAT)
