@@ -16,7 +16,7 @@ _ARCHITECTURE = "modern-bert"
 # These repeat other settings, or serve another head.
 _UNUSED_KEYS = (
     *("decision.", "classifier.", "pooling_type", "embedding_length_out", "vocab_size"),
-    *("attention.layer_norm_rms_epsilon", "attention.head_count_kv", "attention.key_length", "attention.value_length"),
+    *("attention.head_count_kv", "attention.key_length", "attention.value_length"),
 )
 
 # The checkpoint's names for what a GGUF calls so, up to `weight` or `bias`.
@@ -52,7 +52,9 @@ class _LayaMetadata(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
     feed_forward_length: Size | Annotated[list[Size], msgspec.Meta(min_length=1)]
     hidden_activation: ActivationName = "gelu"
     heads: Size = _key("attention.head_count")
-    epsilon: Positive = _key("attention.layer_norm_epsilon")
+    epsilon: Positive = _key("attention.layer_norm_epsilon", 1e-5)
+    # The converter puts `norm_eps`, the only one that transformers reads, under this key. The norms are LayerNorm.
+    norm_eps: Positive | None = _key("attention.layer_norm_rms_epsilon", None)
     window: Size = _key("attention.sliding_window")
     window_pattern: Size | list[bool] = _key("attention.sliding_window_pattern", 3)  # a period, or true where local
     causal: bool = _key("attention.causal", False)
@@ -93,11 +95,8 @@ def laya_weights(gguf: Gguf, encoder_layers: int) -> Weights:
 
 
 def _as_config(settings: _LayaMetadata, weights: Weights) -> dict[str, Any]:
-    layers, widths, pattern = (
-        settings.block_count - settings.head_layers,
-        settings.feed_forward_length,
-        settings.window_pattern,
-    )
+    layers = settings.block_count - settings.head_layers
+    widths, pattern = settings.feed_forward_length, settings.window_pattern
     local = pattern[:layers] if isinstance(pattern, list) else [i % pattern > 0 for i in range(layers)]
     layer_types: list[LayerType] = ["sliding_attention" if each else "full_attention" for each in local]
     embeddings = weights.tensors.get("token_embd.weight")
@@ -110,7 +109,7 @@ def _as_config(settings: _LayaMetadata, weights: Weights) -> dict[str, Any]:
         "num_attention_heads": settings.heads,
         "max_position_embeddings": settings.context_length,
         "hidden_activation": settings.hidden_activation,
-        "norm_eps": settings.epsilon,
+        "norm_eps": settings.norm_eps or settings.epsilon,
         "norm_bias": "output_norm.bias" in weights,
         "attention_bias": "blk.0.attn_qkv.bias" in weights,
         "mlp_bias": "blk.0.ffn_up.bias" in weights,
