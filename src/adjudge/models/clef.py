@@ -155,7 +155,7 @@ class ClefHead:
             softmax(query @ key @ memory.T) @ memory @ value.T
             for query, key, value in zip(np.split(queries, heads, axis=1), keys, values, strict=True)
         ]
-        return self._linear(f"{name}_o", np.concatenate(mixed, axis=1) + floats[f"{name}_v.bias"])
+        return self._linear(f"{name}_o", np.concatenate(mixed, axis=1, dtype=np.float32) + floats[f"{name}_v.bias"])
 
     def _project(self, name: str, x: Floats) -> Floats:
         return x @ self._floats[f"decision.proj_{name}.weight"].T
@@ -165,7 +165,7 @@ class ClefHead:
 
     def _norm(self, name: str, x: Floats) -> Floats:
         x = (x - x.mean(axis=1, keepdims=True)) / np.sqrt(x.var(axis=1, keepdims=True) + _EPSILON)
-        return x * self._floats[f"{name}.weight"] + self._floats[f"{name}.bias"]
+        return np.asarray(x * self._floats[f"{name}.weight"] + self._floats[f"{name}.bias"])
 
 
 def read_head_tensors(path: Path, config: ClefHeadConfig) -> Weights:

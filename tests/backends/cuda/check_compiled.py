@@ -90,7 +90,8 @@ def test_decoder_kernels_compile_without_spills_or_tf32(machine, capability, pre
     attention = (
         plans.paged_attention(*plans.HEADS[name], window=4095 if name == "SmolLM2" else None) for name in heads
     )
-    for plan in plans.stored_gemms(*formats), *attention:
+    blocks = (plans.paged_attention(*plans.HEADS[name], causal=False) for name in heads if name == "Qwen3.5")
+    for plan in plans.stored_gemms(*formats), *attention, *blocks:
         open_cuda(plan, precision).close()
     assert {"_stored_gemm", "_paged_attention"} <= {binary.name for binary in compiler.binaries()}
     assert_sound(compiler.binaries(), capability, precision)

@@ -108,12 +108,12 @@ HEADS = {"SmolLM2": (9, 3, 64, 64), "Qwen3": (16, 8, 128, 128), "Qwen3.5": (8, 2
 HEADS["DeepSeek"] = 128, 1, 576, 512
 
 
-def paged_attention(heads, key_heads, size, value_size, window=None):
+def paged_attention(heads, key_heads, size, value_size, window=None, causal=True):
     """Values that are smaller than keys are their start, as in latent attention."""
     case = decoder_cases.Case("paged")
     query, key = case.input(heads * size, 1.5), case.input(key_heads * size, 1.5)
     value = key.columns(0, value_size) if value_size < size else case.input(key.width)
-    return case.trace.plan(case.trace.cached_attention(query, key, value, size, size**-0.5, window))
+    return case.trace.plan(case.trace.cached_attention(query, key, value, size, size**-0.5, window, causal))
 
 
 def hybrid_layer(width=2048, experts=32):

@@ -23,8 +23,10 @@ from adjudge.plan.cache import CacheSize, Chunk, pack_chunks
 from adjudge.plan.candidates import LEAST_CANDIDATES
 from tests.backends.cuda import bounds, plans, truncating_dot
 from tests.backends.cuda.plans import INTERPRETED, open_cuda
+from tests.conversion.stored import assert_recorded_answers
 from tests.support import decoder_cases
 from tests.support.decoders import ARCHITECTURES, random_decoder
+from tests.support.recorded import DATA
 
 pytestmark = pytest.mark.gpu
 
@@ -291,3 +293,10 @@ def test_answers_of_a_decoder_are_the_cpus(tmp_path, precision):
             logits.append(model.logits(ids[::-7]))
     np.testing.assert_allclose(*logits, rtol=0, atol=plans.TOLERANCES[precision] * np.abs(logits[1]).max())
     assert replies[0] == replies[1] or precision == "fp16"
+
+
+@pytest.mark.verify
+@pytest.mark.parametrize("name", ["base-labs-1", "clef-1"])
+def test_a_family_with_blocks_or_a_head_gives_its_recorded_answers(name):
+    with adjudge.load(DATA / f"stored/{name}.gguf", device="cuda", precision="fp32", decimals=12) as model:
+        assert_recorded_answers(model, DATA / f"stored/{name}.answers.json")
