@@ -13,9 +13,11 @@ from tests.checkpoint.adapters import random_adapter
 from tests.checkpoint.gguf_files import write_gguf
 from tests.checkpoint.helpers import NO_DOWNLOAD, WEIGHTS, edit_json, refused
 from tests.checkpoint.mock_hub import files_of
+from tests.conversion.stored import assert_recorded_answers
 from tests.families.kevs import random_kev
 from tests.families.qwen_models import FAMILIES, random_model
 from tests.support.decoders import random_decider, random_decoder
+from tests.support.recorded import DATA
 
 FILES = {
     "schema_config.json": "Nimble",
@@ -112,6 +114,16 @@ def test_an_adapter_that_lacks_the_head_of_its_base_is_no_chat_model(tmp_path):
     random_adapter(tmp_path / "m", random_model(tmp_path / "base", "clef"))
     with refused(CheckpointError, "Clef", "lacks joint_head_config.json"):
         adjudge.load(tmp_path / "m", device="cpu")
+
+
+def test_a_base_labs_gguf_that_names_no_family_comes_with_its_configs(mirror, tmp_path):
+    folder = random_model(tmp_path / "m", "base-labs")
+    (folder / WEIGHTS).unlink()
+    stored = (DATA / "stored/base-labs-1.gguf").read_bytes()
+    (folder / "m.gguf").write_bytes(stored.replace(b"adjudge.decision.", b"another.decision."))
+    mirror.repos["o/m"] = files_of(folder)
+    with adjudge.load("o/m", device="cpu", precision="fp32", decimals=12) as model:
+        assert_recorded_answers(model, DATA / "stored/base-labs-1.answers.json")
 
 
 @pytest.mark.parametrize("family", FAMILIES)

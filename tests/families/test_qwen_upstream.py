@@ -8,6 +8,8 @@ import pytest
 
 import adjudge
 from adjudge import CheckpointError
+from adjudge.checkpoint.weights.gguf import read_gguf
+from adjudge.loading.families import check_gguf
 from tests.checkpoint.helpers import edit_json, refused
 from tests.decisions.helpers import ask, choice, noul, score, token_rows
 from tests.families import publishers
@@ -166,6 +168,8 @@ def test_llama_cpps_files_answer_as_their_sources(tmp_path):
         opened(folders[3] / "m.gguf")
     for family, phrase in ("d3", b"decision engine"), ("clef", b"ALLOWED OPTIONS"):
         file = tmp_path / f"{family}.gguf"
+        check_gguf(read_gguf(file))
         (tmp_path / "other.gguf").write_bytes(file.read_bytes().replace(phrase, phrase.swapcase()))
-        with refused(CheckpointError, "its prompt is not"):
-            opened(tmp_path / "other.gguf")
+        for check in opened, lambda path: check_gguf(read_gguf(path)):  # the second comes before a download
+            with refused(CheckpointError, "its prompt is not"):
+                check(tmp_path / "other.gguf")

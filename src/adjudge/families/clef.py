@@ -25,7 +25,6 @@ from adjudge.families.gguf_readout import (
     metadata_under,
     reading_readout,
     readout_metadata,
-    require_template,
     stored_readout,
 )
 from adjudge.families.joint import JointFamily, Questions
@@ -53,6 +52,7 @@ class Clef(JointFamily):
     files = (_HEAD_CONFIG, _HEAD_WEIGHTS)
     gguf_names = (("adjudge", name), ("llama.cpp", name))
     gguf_head = HEAD_TENSORS
+    template_phrases = ("ALLOWED OPTIONS:", "JOINT SCHEMA DECISIONS:")
     usual_max_len = 16_384
     reads_every_token = has_heavy_readout = True
     system = (
@@ -142,7 +142,7 @@ class Clef(JointFamily):
         stored = stored_readout(gguf)
         if stored:
             return msgspec.json.decode(stored["settings"], type=ClefHeadConfig)
-        require_template(gguf, "Clef", self.system, "ALLOWED OPTIONS:", "JOINT SCHEMA DECISIONS:")
+        self._require_prompt(gguf)
         return ClefHeadConfig.from_gguf(metadata_under(gguf, llama_cpp_prefix(gguf)), gguf.weights)
 
 

@@ -24,7 +24,6 @@ from adjudge.families.gguf_readout import (
     Temperatures,
     reading_readout,
     readout_metadata,
-    require_template,
     stated_temperatures,
     stored_readout,
 )
@@ -167,6 +166,7 @@ class D3(CodeReadout):
     after_state = "\n\n"
     splits = ("qwen35", "qwen2")  # its publisher's runtime splits as Qwen2 does, unlike its tokenizer.json
     _request = "Reply with only the code of the best option."
+    template_phrases = (_request,)
 
     def _state_text(self, text: str) -> str:
         return text or "(empty)"
@@ -180,7 +180,7 @@ class D3(CodeReadout):
         """llama.cpp's file has no codes. `_gguf_weight` finds them."""
         if stored_readout(gguf):
             return super()._gguf_settings(gguf)
-        require_template(gguf, "d3", self.system, self._request)
+        self._require_prompt(gguf)
         causal = gguf.metadata.get(f"{gguf.metadata.get('general.architecture')}.attention.causal", True)
         return _CodeSettings([], stated_temperatures(gguf), bool(causal))
 

@@ -6,11 +6,13 @@ from typing import ClassVar
 
 from adjudge.checkpoint.location import LAYA_CONFIG, TRANSFORMERS_CONFIG, Location
 from adjudge.checkpoint.text.tokenizer import Ids
+from adjudge.checkpoint.weights.gguf import Gguf
 from adjudge.decisions.content import Implied
 from adjudge.decisions.questions import Question
 from adjudge.errors import CheckpointError, quote
 from adjudge.families.causal import CausalFamily
 from adjudge.families.family import State
+from adjudge.families.gguf_readout import reading_readout, require_template, stored_readout
 from adjudge.models.decoder_configs import from_json
 
 TURN_END = "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
@@ -20,6 +22,7 @@ class QwenChatFamily(CausalFamily):
     """Pieces of a prompt meet only at a special token or after a newline, so they have the tokens of the whole."""
 
     system: ClassVar[str]  # the system message
+    template_phrases: ClassVar[tuple[str, ...]] = ()  # that the template of llama.cpp's GGUF has, beside that message
     before_state: ClassVar[str] = ""
     after_state: ClassVar[str] = ""
     # A tokenizer.json may have Qwen2's split, which transformers replaces with one that keeps marks with their letters.
@@ -36,6 +39,17 @@ class QwenChatFamily(CausalFamily):
     def check_configs(cls, folder: Path) -> None:
         path = folder / TRANSFORMERS_CONFIG
         cls._require_qwen(path, from_json(path).model_type)
+
+    @classmethod
+    def check_gguf(cls, gguf: Gguf) -> None:
+        super().check_gguf(gguf)
+        with reading_readout(gguf.path):
+            if not stored_readout(gguf):
+                cls._require_prompt(gguf)
+
+    @classmethod
+    def _require_prompt(cls, gguf: Gguf) -> None:
+        require_template(gguf, cls.name, cls.system, *cls.template_phrases)
 
     @classmethod
     def _require_qwen(cls, path: Path, architecture: str) -> None:
