@@ -27,7 +27,7 @@ NOUL_DESCRIPTIONS = ("no, the statement does not hold", "yes, the statement hold
 _TEMPLATE_KEY = "tokenizer.chat_template.systemone"
 _GGUF_ROLES = ("bos", "seperator", "mask")  # CLS, SEP and MASK, as GGUF spells them
 # For each type of question: the keys and descriptions of some options, and Laya's text for each.
-_PROBES = {
+_PROBES: dict[str, list[tuple[str, str | None, str]]] = {
     "choice": [("a", None, "a"), ("b", "B", "b: B")],
     "score": [("0", "A", "level 0: A"), ("1", "B", "level 1: B")],
     "noul": [("false", None, f"false: {NOUL_DESCRIPTIONS[0]}"), ("true", None, f"true: {NOUL_DESCRIPTIONS[1]}")],
