@@ -156,5 +156,5 @@ def test_llama_quantizes_files_run_as_their_values_do(wide_file, tmp_path, prese
 def wide_file(tmp_path_factory):
     """Its rows are whole blocks of 256, but for those of one matrix in each layer, as in the published models."""
     root = tmp_path_factory.mktemp("wide")
-    folder = random_laya(root / "m", encoder={"hidden_size": 256, "num_attention_heads": 4})
+    folder = random_laya(root / "m", encoder={"hidden_size": 256, "num_attention_heads": 4, "layer_norm_eps": 1e-5})
     return llama_cpp.convert(folder, root / "m.gguf", "f16", split="modern-bert")

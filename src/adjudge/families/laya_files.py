@@ -127,6 +127,7 @@ def _require_layas_prompt(gguf: Gguf) -> None:
     template = ChatTemplate({"default": source}, {})
 
     def spells(kind: str, texts: list[str]) -> bool:
+        """Tell whether the template writes Laya's sequence, with these texts for the options of that probe."""
         options = [{"key": key, "description": description} for key, description, _ in _PROBES[kind]]
         try:
             prompt = template.render([], id="q", type=kind, instructions="I", state="S", options=options, images=[])
