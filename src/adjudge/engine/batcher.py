@@ -51,7 +51,7 @@ class Batcher(ABC, Generic[Step]):
     def pack(self, executor: Executor, step: Step) -> Batch: ...
 
     def run(self, executor: Executor, step: Step, batch: Batch) -> None:
-        """Run a step's batch and complete it."""
+        """Run a step's batch and complete it. A batcher may launch the next step meanwhile."""
         self.complete(executor, step, batch, executor.run(batch))
 
     @abstractmethod

@@ -56,7 +56,7 @@ def gated_delta(
     values = min(triton.next_power_of_2(op.value_size), max(1, tuning.row_values // depth))
     launch(_gated_delta, depth, values, 1, 3)
     if is_chunked:
-        launch(_chunked_delta, max(_CHUNK, depth), max(_CHUNK, values), 4, 1)
+        launch(_chunked_delta, max(_CHUNK, depth), max(_CHUNK, values), 8, 1)
 
 
 @triton.jit(do_not_specialize=["longest"])
@@ -150,7 +150,8 @@ def _chunked_delta(
 
         (1 + beta fade K K') U = beta (V - decay K S),  where K K' is taken below its diagonal.
 
-    The rest is products too, all in float32.
+    The rest is products too, all in float32. Keys are cut into pieces of 16 along a first axis, since a thread holds the
+    whole depth of a product's operands in registers.
     """
     tile = tiles + tl.program_id(0) * _TILE_FIELDS
     start, stop = tl.load(tile + 2), tl.load(tile + 3)
@@ -158,15 +159,17 @@ def _chunked_delta(
         return
     head = tl.program_id(1)
     key_head = head % KEY_HEADS if TILED else head // (HEADS // KEY_HEADS)
-    inner, value = tl.arange(0, DEPTH), (tl.program_id(2) * VALUES + tl.arange(0, VALUES))[None, :]
-    in_key, in_value, column = inner[None, :] < KEY, value < VALUE, head * VALUE + value
+    PIECES: tl.constexpr = DEPTH // 16
+    inner = 16 * tl.arange(0, PIECES)[:, None] + tl.arange(0, 16)[None, :]
+    value = (tl.program_id(2) * VALUES + tl.arange(0, VALUES))[None, :]
+    in_key, in_value, column = inner[:, None, :] < KEY, value < VALUE, head * VALUE + value
     rate, a_bias = tl.load(rates + head), tl.load(a_biases + head)
     step = tl.arange(0, _CHUNK_TOKENS)
     later, earlier = step[:, None], step[None, :]
 
-    place = states + tl.load(slots + start).to(tl.int64) * slot_stride + column * KEY + inner[:, None]
-    in_state = in_value & (inner[:, None] < KEY)
-    state = tl.zeros([DEPTH, VALUES], tl.float32)
+    place = states + tl.load(slots + start).to(tl.int64) * slot_stride + column * KEY + inner[:, :, None]
+    in_state = in_value & (inner[:, :, None] < KEY)
+    state = tl.zeros([PIECES, 16, VALUES], tl.float32)
     if tl.load(positions + start) > 0:
         state = tl.load(place, in_state, 0.0)
     for first in range(start, stop, _CHUNK_TOKENS):
@@ -180,18 +183,20 @@ def _chunked_delta(
         fade = tl.where(later >= earlier, tl.exp(tl.cumsum(spans, 0)), 0.0)
         decay, fade_to_end = tl.exp(tl.cumsum(logs, 0)), tl.exp(tl.sum(spans, 0))[:, None]
 
-        k = tl.load(inputs + (KEY_HEADS + key_head) * KEY + inner[None, :], live & in_key, 0.0)
-        k *= tl.rsqrt(tl.sum(k * k, 1, keep_dims=True) + 1e-6)
+        k = tl.load(inputs + (KEY_HEADS + key_head) * KEY + inner[:, None, :], live & in_key, 0.0)
+        k *= tl.rsqrt(_squares(k) + 1e-6)
+        k_across = tl.permute(k, (0, 2, 1))
         v = tl.load(inputs + 2 * KEY_HEADS * KEY + column, live & in_value, 0.0)
-        lower = tl.where(later > earlier, beta * fade * _dot(k, tl.trans(k)), 0.0)
-        changes = _dot(_inverse(lower, later, earlier), beta * (v - decay * _dot(k, state)))
+        lower = tl.where(later > earlier, beta * fade * tl.sum(_dot(k, k_across), 0), 0.0)
+        changes = _dot(_inverse(lower, later, earlier), beta * (v - decay * tl.sum(_dot(k, state), 0)))
 
-        q = tl.load(inputs + key_head * KEY + inner[None, :], live & in_key, 0.0)
-        q *= tl.rsqrt((tl.sum(q * q, 1, keep_dims=True) + 1e-6) * KEY)
-        y = decay * _dot(q, state) + _dot(fade * _dot(q, tl.trans(k)), changes)
+        q = tl.load(inputs + key_head * KEY + inner[:, None, :], live & in_key, 0.0)
+        q *= tl.rsqrt((_squares(q) + 1e-6) * KEY)
+        y = decay * tl.sum(_dot(q, state), 0) + _dot(fade * tl.sum(_dot(q, k_across), 0), changes)
         offsets, out_stride = token * (HEADS * VALUE) + column, rows.to(tl.int64) * (HEADS * VALUE)
         store(y, wide, operand, offsets, out_stride, live & in_value, SPLIT)
-        state = state * tl.exp(tl.sum(logs)) + _dot(tl.trans(k), changes * fade_to_end)
+        lasting = tl.broadcast_to((changes * fade_to_end)[None, :, :], (PIECES, _CHUNK_TOKENS, VALUES))
+        state = state * tl.exp(tl.sum(logs)) + _dot(k_across, lasting)
     tl.store(place, state, in_state)
 
 
@@ -203,6 +208,11 @@ def _inverse(lower, row, column):
         joining = tl.where((row ^ column) >> level == 1, lower, 0.0)
         inverse -= _dot(_dot(inverse, joining), inverse)
     return inverse
+
+
+@triton.jit
+def _squares(pieces):
+    return tl.sum(tl.sum(pieces * pieces, 2, keep_dims=True), 0, keep_dims=True)
 
 
 @triton.jit
