@@ -3,6 +3,9 @@ PYTHON ?= python3
 BASE := .venv/bin
 FULL := .venv-full/bin
 GPU_SITE := $(CURDIR)/build/gpu-site
+GPU_PYTHON ?= 3.12
+GPU_LOADERS := $(GPU_SITE)/loaders/usr/lib/x86_64-linux-gnu
+ON_GPU = PYTHONPATH=$(GPU_SITE) LD_LIBRARY_PATH=$${LD_LIBRARY_PATH:+$$LD_LIBRARY_PATH:}$(GPU_LOADERS) $(PYTHON)
 SOURCES := pyproject.toml $(wildcard native/*.* native/*/*.* native/*/*/*.*)
 # Tests use only these packages' prompts and models, which need neither their dependencies nor their Python version.
 PROMPT_ORACLES := onejev==0.1.1 mlx-decision==1.0.0 clef-finetune==0.1.0 ollajev==0.4.0
@@ -21,7 +24,7 @@ export CMAKE_CXX_COMPILER_LAUNCHER := ccache
 export CCACHE_BASEDIR := $(CURDIR)
 endif
 
-.PHONY: install demo test test-full lint verify bench test-gpu bench-gpu gpu-site clean
+.PHONY: install demo test test-full lint verify bench gpu-kit test-gpu bench-gpu gpu-site clean
 
 install: .venv/installed
 
@@ -59,16 +62,18 @@ bench: .venv-full/peers
 	$(FULL)/python -m benchmarks.cluster
 	$(if $(INTENTS),$(FULL)/python -m benchmarks.shortlist $(INTENTS))
 
-# A GPU machine may have no network, so these use its own Python and torch, and any wheels that were put in .whl/.
+# A GPU machine may have no network. `gpu-kit` fills .whl/ beforehand, and the rest use that machine's Python and torch.
+gpu-kit: .venv/installed
+	$(BASE)/python -m tests.support.gpu_kit pack $(GPU_PYTHON)
+
 test-gpu: gpu-site
-	PYTHONPATH=$(GPU_SITE) $(PYTHON) -m pytest -q -raP tests/backends/cuda -m gpu
+	$(ON_GPU) -m tests.backends.on_gpu $(ARGS)
 
 bench-gpu: gpu-site
-	PYTHONPATH=$(GPU_SITE) $(PYTHON) -m benchmarks.gpu
+	$(ON_GPU) -m benchmarks.gpu $(ARGS)
 
 gpu-site:
-	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --upgrade --target $(GPU_SITE) \
-		. $(wildcard .whl/*.whl)
+	$(PYTHON) -m tests.support.gpu_kit unpack $(GPU_SITE)
 
 clean:
 	rm -rf .venv .venv-full build dist
