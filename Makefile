@@ -53,6 +53,7 @@ bench: .venv-full/peers
 	$(FULL)/python -m benchmarks.startup
 	$(FULL)/python -m benchmarks.serving
 	$(FULL)/python -m benchmarks.tables
+	$(if $(INTENTS),$(FULL)/python -m benchmarks.training $(INTENTS))
 	$(FULL)/python -m benchmarks.generation
 	$(FULL)/python -m benchmarks.generation qwen3-small --presets IQ3_S MXFP4 --no-questions
 	$(FULL)/python -m benchmarks.families

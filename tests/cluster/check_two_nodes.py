@@ -20,6 +20,7 @@ from tests.support.decoders import random_decoder
 from tests.support.encoders import random_encoder
 from tests.support.sentence_folders import TEXTS, pooling, sentence_folder
 from tests.tables import helpers
+from tests.training.helpers import labelled, write_csv
 
 KEY = {"Authorization": "Bearer secret"}
 FLAGS = "--threads", 1, "--decimals", 17, "--api-key", "secret", "--max-body-bytes", 50_000
@@ -212,3 +213,13 @@ def test_a_table_survives_an_interruption_and_a_killed_worker(small, nodes, priv
     assert Path("out.csv").read_bytes() == Path("whole.csv").read_bytes()
     assert 0 < json.loads(out)["resumed"] < 750
     assert "Traceback" not in log and " INFO " not in log and "15 rows could not be answered" in log
+
+
+def test_a_trained_model_decides_a_table_as_in_one_process(nodes, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    trained = Path(__file__).parents[1] / "data/stored/trained-1/on-embedder"
+    flags = [trained, write_csv("in.csv", labelled(30, seed=1), ("text", "truth")), "--threads", "1", "--output"]
+    for done in adjudge("batch", *flags, "one.csv"), adjudge("batch", *flags, "ray.csv", "--ray", ADDRESS):
+        assert done.returncode == 0, done.stderr
+    assert "label_review" in Path("ray.csv").read_text()
+    assert Path("ray.csv").read_bytes() == Path("one.csv").read_bytes()

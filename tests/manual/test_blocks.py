@@ -6,6 +6,7 @@ import pytest
 
 from adjudge.checkpoint.sources.source import DEFAULT_MODEL, VARIANTS
 from adjudge.conversion import convert
+from adjudge.loading.bases import DEFAULT_BASE
 from tests.checkpoint.adapters import random_adapter
 from tests.checkpoint.mock_hub import MockHub
 from tests.manual.pages import PAGES, ROOT
@@ -16,8 +17,8 @@ from tests.support.encoders import random_encoder
 
 BART = "facebook/bart-large-mnli"
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-WITH_BARTS_OUTPUT = ["tables.md"]
-SLOW = ["coreml.md", "choosing-a-model.md", "agents.md"]  # each takes over ten seconds
+WITH_REAL_OUTPUT = {"tables.md": BART, "training.md": DEFAULT_BASE}  # each page with the model that printed it
+SLOW = ["coreml.md", "choosing-a-model.md", "agents.md", "training.md"]  # each takes over ten seconds
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +41,7 @@ def hub_variables(small, files, tmp_path_factory):
     hub.repos = {
         DEFAULT_MODEL: laya | {f"{variant}/{name}": data for variant in VARIANTS[1:] for name, data in laya.items()},
         BART: laya,
-        "sentence-transformers/all-MiniLM-L6-v2": _contents(random_encoder(cache / "embedder")),
+        DEFAULT_BASE: _contents(random_encoder(cache / "embedder")),
         "cross-encoder/ms-marco-MiniLM-L6-v2": _contents(random_encoder(cache / "reranker", labels=["LABEL_0"])),
         SENTIMENT: _contents(random_encoder(cache / "classifier", labels=["NEGATIVE", "POSITIVE"])),
         "HuggingFaceTB/SmolLM2-135M-Instruct": _contents(files / "base-model"),
@@ -63,14 +64,14 @@ def _contents(folder):
 )
 def test_a_page_works_with_random_models(name, files, hub_variables, tmp_path):
     folder = shutil.copytree(files, tmp_path / "files")
-    with Reader(folder, hub_variables, compares_output=name not in WITH_BARTS_OUTPUT) as reader:
+    with Reader(folder, hub_variables, compares_output=name not in WITH_REAL_OUTPUT) as reader:
         reader.follow(PAGES[name])
 
 
 @pytest.mark.verify
-@pytest.mark.parametrize("name", WITH_BARTS_OUTPUT)
-def test_a_page_shows_what_bart_prints(name, files, tmp_path):
-    pulled = adjudge("pull", BART)
+@pytest.mark.parametrize("name", WITH_REAL_OUTPUT)
+def test_a_page_shows_what_the_real_model_prints(name, files, tmp_path):
+    pulled = adjudge("pull", WITH_REAL_OUTPUT[name])
     assert pulled.returncode == 0, pulled.stderr
     with Reader(shutil.copytree(files, tmp_path / "files"), {"HF_HUB_OFFLINE": "1"}) as reader:
         reader.follow(PAGES[name])

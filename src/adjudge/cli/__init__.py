@@ -22,6 +22,7 @@ from adjudge.cli.options import with_model_flags
 from adjudge.cli.output import reopen_closed_streams
 from adjudge.cli.pull import pull
 from adjudge.cli.serve import serve
+from adjudge.cli.train import train
 from adjudge.cli.variables import HELP, ServeCommand
 from adjudge.errors import AdjudgeError, SettingError
 from adjudge.version import __version__
@@ -35,7 +36,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 _serve = with_model_flags(serve, generates=True)
-for command in ask, decide, generate, _serve, batch, evaluate, calibrate, pull, convert, info, bench:
+for command in ask, decide, generate, _serve, batch, evaluate, calibrate, train, pull, convert, info, bench:
     if command is _serve:
         app.command(cls=ServeCommand, epilog=HELP)(command)
     else:

@@ -6,7 +6,7 @@ from typing import Annotated
 from adjudge.cli.options import Json, ModelFlags, option, with_model_flags
 from adjudge.cli.output import print_json, print_lines, print_table
 from adjudge.decisions.request import parse_request
-from adjudge.decisions.results import Answer, Result
+from adjudge.decisions.results import Answer, Usage
 from adjudge.errors import SettingError
 
 _ID = "question"
@@ -17,7 +17,7 @@ _BAR_WIDTH = 30
 def ask(
     flags: ModelFlags,
     state: Annotated[str, option("TEXT", "What the question is about.")],
-    question: Annotated[str, option("TEXT", "What to decide.")],
+    question: Annotated[str | None, option("TEXT", "What to decide. [default: the model's own questions]")] = None,
     options: Annotated[
         list[str] | None, option("X", "One of the answers to choose from. Repeat it.", "--option")
     ] = None,
@@ -27,18 +27,28 @@ def ask(
     """Ask one question. With no options or levels, it is yes/no."""
     if options and levels:
         raise SettingError("give --option for a choice or --level for a score, not both")
+    if question is None and (options or levels):
+        raise SettingError("--option and --level belong to a question; give --question")
     kind = "choice" if options else "score" if levels else "noul"
     definition = {"type": kind, "instructions": question, "criteria": options or levels or None}
-    request = parse_request({"state": state, "questions": {_ID: definition}})
+    request = None if question is None else parse_request({"state": state, "questions": {_ID: definition}})
     with closing(flags.open()) as decider:
-        [result] = decider.run(request)
-    (print_json if json else _show)(result)
+        if request is None and not decider.questions:
+            raise SettingError(f"{decider.name} stores no question; give --question")
+        [result] = decider.run(request or parse_request({"state": state}, decider.questions))
+    if json:
+        print_json(result)
+        return
+    for name, answer in result.answers.items():
+        if question is None:
+            print_lines(f"{name}:")
+        _show(answer, result.model)
+    _show_usage(result.usage)
 
 
-def _show(result: Result) -> None:
+def _show(answer: Answer, model: str) -> None:
     from rich.progress_bar import ProgressBar
 
-    answer = result.answers[_ID]
     shares = _shares(answer)
     best = max(shares, key=lambda pair: pair[1])
     print_table(
@@ -54,13 +64,16 @@ def _show(result: Result) -> None:
         print(f"the options have {answer.label_mass:.1%} of the probability of the model's reply")
     if answer.review is not None:
         print("a person should review this answer" if answer.review else "this answer needs no review")
-    if answer.model not in (None, result.model):
+    if answer.model not in (None, model):
         print_lines(f"the fallback, {answer.model}, gave this answer")
-    for labels in (result.usage.left_out or {}).values():
+
+
+def _show_usage(usage: Usage) -> None:
+    for labels in (usage.left_out or {}).values():
         print(f"options left out of the last round: {len(labels):,}")
-    for count in (result.usage.windows or {}).values():
+    for count in (usage.windows or {}).values():
         print(f"the state was read in {count} overlapping windows")
-    for cut in (result.usage.cuts or {}).values():
+    for cut in (usage.cuts or {}).values():
         print(f"tokens cut: {cut.state} of the state, {cut.instructions} of the question, {cut.options} of the options")
 
 

@@ -15,8 +15,6 @@ from adjudge.decisions.calibration import FittedRule
 from adjudge.errors import SettingError
 from adjudge.tasks.decide.routing import AUTO
 
-_LEAST_ERROR = 1e-6
-
 
 @partial(with_model_flags, without=["decimals", "calibration", "fallback"])
 def calibrate(
@@ -25,14 +23,13 @@ def calibrate(
     output: Annotated[Path, option("FILE", "The calibration, as JSON.")],
     questions: tables.Questions = None,
     label_column: tables.LabelColumns = None,
-    max_error: Annotated[float, option("SHARE", "The error allowed among answers that need no review.")] = 0.05,
+    max_error: tables.MaxError = 0.05,
     text_column: tables.TextColumns = None,
     encoding: tables.Encoding = None,
     sheet: tables.Sheet = None,
 ) -> None:
     """Fit, from labelled rows, the probability above which an answer needs no review."""
-    if not _LEAST_ERROR <= max_error < 1:
-        raise SettingError(f"--max-error must be a share between 0 and 1, such as 0.05 for 5%, not {max_error:g}")
+    tables.check_max_error(max_error)
     if flags.variant == AUTO:
         raise SettingError(f"a calibration belongs to one model, and --variant {AUTO} has two; name one of them")
     if flags.precision == "adaptive":  # without a threshold to be near, it would give int8's probabilities

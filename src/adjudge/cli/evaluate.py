@@ -9,6 +9,8 @@ from adjudge.cli import tables
 from adjudge.cli.options import Json, ModelFlags, option, with_model_flags
 from adjudge.cli.output import print_json, print_lines, print_table, visible
 from adjudge.decisions.calibration import read_calibration
+from adjudge.decisions.questions import Question
+from adjudge.families.trained import Trained
 
 if TYPE_CHECKING:
     from adjudge.tables.evaluation import LabelReport, QuestionReport
@@ -39,13 +41,22 @@ def evaluate(
         from adjudge.tables.observing import observe
         from adjudge.tables.output import REPORT, replacing
         from adjudge.tables.report import render
+        from adjudge.tables.table import listed
 
         report = report or Path(f"{inputs.table.path.stem}-report.html")
         inputs.protect(report, flags.calibration, kind=REPORT)
-        rows, model = read_labels(inputs), load()
+        # A model that was trained on a sample may lack its rarest labels, and their rows are simply mistakes.
+        unknown: dict[Question, list[str]] = {}
+        is_trained = questions is None and isinstance(load().family, Trained)
+        rows, model = read_labels(inputs, unknown if is_trained else None), load()
+        for labels in unknown.values():
+            print(f"adjudge: {model.name} never learned {listed(labels)}; those rows are mistakes", file=sys.stderr)
         calibration = read_calibration(flags.calibration) if flags.calibration else None
+        if calibration is None and isinstance(model.family, Trained):
+            calibration = model.family.config.calibration(model.name)
         with tables.progress() as progress:
             seen = observe(inputs, rows, model, progress, True)
+        seen.unknown = unknown
         found = evaluation.evaluate(model.name, inputs.table.path.name, seen, calibration)
     # Neither output depends on the other: a full disk leaves the summary, and a closed pipe leaves the report.
     try:

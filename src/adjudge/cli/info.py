@@ -16,8 +16,9 @@ from adjudge.cli.output import print_json, print_table
 from adjudge.errors import DeviceError
 from adjudge.families.causal import CausalFamily
 from adjudge.families.embedder import Embedder
-from adjudge.families.family import EncoderFamily
+from adjudge.families.family import EncoderFamily, Family
 from adjudge.families.text_encoder import TextEncoder
+from adjudge.families.trained import Trained
 from adjudge.loading.families import catalog, open_family
 from adjudge.plan.cache import PAGE_TOKENS, page_values, slot_floats
 from adjudge.plan.ops import Plan
@@ -73,8 +74,20 @@ def _describe_adapters() -> dict[str, Any]:
 
 
 def _describe_model(source: str | None, variant: str | None) -> dict[str, Any]:
-    location = locate(source, variant, catalog())
-    family = open_family(location)
+    family = open_family(locate(source, variant, catalog()))
+    if not isinstance(family, Trained):
+        return _describe_family(family)
+    return {
+        "name": family.location.name,
+        "folder": str(family.location.folder),
+        "family": family.name,
+        "questions": [question.id for question in family.questions],
+        "base": _describe_family(family.base) | {"revision": family.config.base.revision},
+    }
+
+
+def _describe_family(family: Family) -> dict[str, Any]:
+    location = family.location
     if isinstance(family, CausalFamily):
         return _describe_decoder(family)
     assert isinstance(family, EncoderFamily)

@@ -1,4 +1,4 @@
-"""What `batch`, `evaluate` and `calibrate` share."""
+"""What `batch`, `evaluate`, `calibrate` and `train` share."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -19,7 +19,8 @@ from adjudge.tasks.decide.decider import Decider
 if TYPE_CHECKING:
     from adjudge.tables.inputs import Inputs
 
-_LIBRARIES = ("chardet", "matplotlib", "openpyxl", "pyarrow", "scipy")
+_LIBRARIES = ("chardet", "matplotlib", "openpyxl", "pyarrow", "safetensors", "scipy")
+_LEAST_ERROR = 1e-6
 
 progress = progress_line
 
@@ -34,6 +35,12 @@ LabelColumns = Annotated[
 TextColumns = Annotated[list[str] | None, option("NAME", "What the model reads. Repeat it for several columns.")]
 Encoding = Annotated[str | None, option("NAME", "Of a text file that is not Unicode, such as cp1250.")]
 Sheet = Annotated[str | None, option("NAME", "Of a workbook with several tables.")]
+MaxError = Annotated[float, option("SHARE", "The error allowed among answers that need no review.")]
+
+
+def check_max_error(max_error: float) -> None:
+    if not _LEAST_ERROR <= max_error < 1:
+        raise SettingError(f"--max-error must be a share between 0 and 1, such as 0.05 for 5%, not {max_error:g}")
 
 
 def table_path(source: list[str]) -> Path:

@@ -56,6 +56,7 @@ class Reading(msgspec.Struct, frozen=True):
     temperature: float = 1.0
     act_probability: float | None = None
     label_mass: float | None = None
+    is_strange: bool = False  # whether the state is unlike every row that a trained model learned from
     windows: Sequence["Reading"] = ()  # if the state was read in windows: those of all, of which this is the strongest
 
     @property
@@ -69,7 +70,7 @@ class Family(ABC):
     name: ClassVar[str]
     files: ClassVar[tuple[str, ...]] = ()  # its own, beside the usual configs, tokenizer and weights
     gguf_names: ClassVar[tuple[StatedFamily, ...]] = ()  # by which a GGUF says that it is of this family
-    has_heavy_readout: ClassVar[bool] = False  # whether `read` takes too long for an event loop
+    has_heavy_readout: bool = False  # whether `read` takes too long for an event loop
 
     # The constructor sets these.
     tokenizer: Tokenizer
@@ -101,6 +102,11 @@ class Family(ABC):
     def can_answer(self, question: Question) -> bool:
         """Tell whether the question is of a kind that `prompt` takes."""
         return True
+
+    @property
+    def backbone(self) -> "Family":
+        """The family whose plan an engine runs. A trained model's is its base."""
+        return self
 
     def spell_state(self, text: str) -> str:
         """Return a request's state as this family writes it, for `encode_state`."""

@@ -5,6 +5,7 @@ from pathlib import Path
 from adjudge.checkpoint.location import Location
 from adjudge.checkpoint.sources.catalog import Catalog
 from adjudge.checkpoint.weights.gguf import Gguf, read_gguf
+from adjudge.decisions.trained import is_trained, read_trained_config
 from adjudge.errors import CheckpointError, quote
 from adjudge.families.base_labs import BaseLabs
 from adjudge.families.chat import ChatModel
@@ -19,6 +20,8 @@ from adjudge.families.kev import Kev
 from adjudge.families.laya import Laya
 from adjudge.families.nli import Nli
 from adjudge.families.reranker import Reranker
+from adjudge.families.trained import Trained
+from adjudge.loading.bases import open_base
 
 # The first that recognises a model has it. `ChatModel` takes any language model, and the last four share what is left.
 FAMILIES: list[type[Family]] = [
@@ -56,8 +59,12 @@ def _stated(gguf: Gguf) -> type[Family] | None:
 
 
 def open_family(location: Location, literal_text: bool = False) -> Family:
-    """Read and check all of a model's files. Nothing runs yet."""
-    return family_of(location)(location, literal_text)
+    """Read and check all of a model's files. Nothing runs yet. A trained model's base may be downloaded."""
+    if location.file or not is_trained(location.folder):
+        return family_of(location)(location, literal_text)
+    config = read_trained_config(location.folder)
+    base = open_base(config.base, location, catalog(), lambda found: open_family(found, literal_text))
+    return Trained(location, config, base)
 
 
 def open_encoder(folder: Path, literal_text: bool = False) -> EncoderFamily:

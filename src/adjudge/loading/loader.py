@@ -21,6 +21,7 @@ from adjudge.families.classifier import Classifier
 from adjudge.families.embedder import Embedder
 from adjudge.families.family import EncoderFamily, Family
 from adjudge.families.text_encoder import TextEncoder
+from adjudge.families.trained import Trained
 from adjudge.loading.assistants import Assistants
 from adjudge.loading.drafts import open_draft
 from adjudge.loading.families import catalog, open_family
@@ -32,6 +33,7 @@ from adjudge.tasks.decide.calibrated import Calibrated
 from adjudge.tasks.decide.decider import Decider, past_context
 from adjudge.tasks.decide.routing import AUTO, ROUTED_VARIANTS, LanguageRouter
 from adjudge.tasks.decide.similarity import SimilarityDecider
+from adjudge.tasks.decide.trained import TrainedDecider
 from adjudge.tasks.decide.windows import Windowed
 from adjudge.tasks.embed import EmbedTask
 from adjudge.tasks.generate.draft_model import DraftModel
@@ -114,7 +116,7 @@ def load_models(
     draft = open_draft(settings, list(families.values()))
     chosen_names = dict(zip(wanted, names, strict=False))
     # A decoder's steps are so short that it would lose most of its time to another engine's spinning threads.
-    has_decoder = any(isinstance(family, CausalFamily) for family in families.values())
+    has_decoder = any(isinstance(family.backbone, CausalFamily) for family in families.values())
     # A stream keeps a model and its assistant busy at once.
     is_assisted = settings.fallback is not None or settings.shortlist is not None
     shared = CoreLock() if is_assisted or (has_decoder and len(families) > 1) else None
@@ -202,7 +204,9 @@ def _start(
     started: ExitStack,
 ) -> LoadedModel:
     """Start one checkpoint's engines, which `started` can close, and wrap its decider from the inside out."""
-    context = choose_context(family, settings)
+    if isinstance(family, Trained):
+        settings = replace(settings, max_len=settings.max_len or family.config.max_len)
+    context = choose_context(family.backbone, settings)
     if settings.precision == "adaptive" and not family.reruns:
         settings = replace(settings, precision="fp32")
     modes = [settings]
@@ -226,6 +230,8 @@ def _start(
 
     if isinstance(family, Embedder):
         decider: Decider = SimilarityDecider(name, family, fast, settings, context)
+    elif isinstance(family, Trained):
+        decider = TrainedDecider(name, family, fast, settings, context)
     else:
         decider = Decider(name, family, fast, settings, context)
     if settings.long == "windows":
@@ -258,8 +264,9 @@ def _start_engine(
     family: Family, settings: Settings, context: int, cores: CoreLock | None, others: Sequence[Executor]
 ) -> Engine:
     batcher: PackedBatcher | PagedBatcher
+    is_own, family = family.backbone is family, family.backbone
     if isinstance(family, EncoderFamily):
-        batcher = PackedBatcher(open_plan(family.plan, family.location, settings), settings.scheduling)
+        batcher = PackedBatcher(open_plan(family.plan, family.location, settings, is_own), settings.scheduling)
     else:
         assert isinstance(family, CausalFamily)
         executor = _open_decoder(family, settings, context)

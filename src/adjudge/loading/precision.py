@@ -16,11 +16,11 @@ from adjudge.settings import Settings
 CPU_DEVICES = ("auto", "cpu")  # where only a CPU has the mode
 
 
-def open_plan(plan: Plan, location: Location, settings: Settings) -> list[Executor]:
-    """Return an executor for each replica."""
+def open_plan(plan: Plan, location: Location, settings: Settings, is_own: bool = True) -> list[Executor]:
+    """Return an executor for each replica. Unless `is_own`, the plan has more outputs than the checkpoint's."""
     device, precision, threads, replicas = settings.device, settings.precision, settings.threads, settings.replicas
     if device == "coreml":  # it keeps what it compiles, for each checkpoint
-        return open_coreml(plan, precision, threads, replicas, location)
+        return open_coreml(plan, precision, threads, replicas, location if is_own else None)
     if precision == "int8" and device in CPU_DEVICES:
         plan, device = _with_int8_weights(plan, location), "cpu"
     return open_executors(plan, device, precision, threads, replicas)

@@ -98,7 +98,10 @@ class Report(msgspec.Struct):
 
 def evaluate(model: str, table: str, found: Observations, calibration: Calibration | None = None) -> Report:
     calibrated = any(each.answer.review is not None for seen in found.by_question.values() for each in seen)
-    questions = [_question(model, question, seen, calibration) for question, seen in found.by_question.items()]
+    questions = [
+        _question(model, question, seen, calibration, found.unknown.get(question, []))
+        for question, seen in found.by_question.items()
+    ]
     return Report(repaired(model), repaired(table), calibrated, questions, list(map(repaired, found.errors)))
 
 
@@ -110,9 +113,9 @@ def share(count: int, total: int) -> Proportion:
 
 
 def _question(
-    model: str, question: Question, seen: list[Observation], calibration: Calibration | None
+    model: str, question: Question, seen: list[Observation], calibration: Calibration | None, unknown: list[str]
 ) -> QuestionReport:
-    names, ranked = option_names(question), sorted(seen, key=lambda each: -each.answer.answer_confidence)
+    names, ranked = option_names(question) + unknown, sorted(seen, key=lambda each: -each.answer.answer_confidence)
     probabilities = np.array([each.answer.answer_confidence for each in ranked])
     right = np.array([each.choice == each.label for each in ranked])
     pairs = Counter((each.label, each.choice) for each in seen)

@@ -28,7 +28,8 @@ class Labelled(NamedTuple):
     labels: dict[Question, int]  # the index of the right option, for each question whose cell is filled
 
 
-def read_labels(inputs: Inputs) -> list[Labelled]:
+def read_labels(inputs: Inputs, unknown: dict[Question, list[str]] | None = None) -> list[Labelled]:
+    """With `unknown`, a choice's label that is no option is added there, and numbered on from the last option."""
     table = inputs.table
     places = {each: table.find(inputs.label_columns.get(each.id, each.id)) for each in inputs.questions}
     columns = {question: index for question, index in places.items() if index is not None}
@@ -51,6 +52,8 @@ def read_labels(inputs: Inputs) -> list[Labelled]:
         for question, index in columns.items():
             if not record.error and not is_blank(cell := record.cells[index]):
                 label = _option(question, cell)
+                if label is None and unknown is not None and question.type == "choice":
+                    label = _extra_label(question, label_text(cell), unknown.setdefault(question, []))
                 if label is None:
                     raise FileError(f"{table.path}, {table.place(record)}: {_unknown(question, cell)}")
                 labels[question] = label
@@ -121,6 +124,15 @@ def _option(question: Question, cell: Any) -> int | None:
         elif _takes_numbers(question):
             found = found or matches(plain, [option.key for option in question.options])
     return found[0] if len(found) == 1 else None
+
+
+def _extra_label(question: Question, text: str, extras: list[str]) -> int | None:
+    """Return None for a text that fits several options, or once there are more extras than options."""
+    if not matches(text, extras):
+        if matches(text, option_names(question)) or len(extras) >= len(question.options):
+            return None
+        extras.append(text)
+    return len(question.options) + matches(text, extras)[0]
 
 
 def _by_truth(text: str, names: Sequence[str]) -> list[int]:

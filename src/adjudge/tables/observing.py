@@ -35,6 +35,7 @@ class Observation:
 class Observations:
     by_question: dict[Question, list[Observation]]
     errors: list[str] = field(default_factory=list)  # of the rows that were left out
+    unknown: dict[Question, list[str]] = field(default_factory=dict)  # the labels that follow a question's options
 
 
 def observe(

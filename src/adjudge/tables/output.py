@@ -9,7 +9,7 @@ from typing import BinaryIO, NamedTuple
 from adjudge.errors import SettingError
 from adjudge.writing import destination, move_into_place, naming_failures, open_like
 
-_TABLES = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".parquet", ".xlsx", ".xlsm", ".xls", ".ods")
+TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".parquet", ".xlsx", ".xlsm", ".xls", ".ods")
 
 
 class Kind(NamedTuple):
@@ -21,8 +21,8 @@ class Kind(NamedTuple):
     foreign: tuple[str, ...]  # the suffixes that promise something else
 
 
-REPORT = Kind("an HTML report", "report.html", b"<!doctype html", (*_TABLES, ".json"))
-CALIBRATION = Kind("a calibration", "calibration.json", b"adjudge-calibration", (*_TABLES, ".html"))
+REPORT = Kind("an HTML report", "report.html", b"<!doctype html", (*TABLE_SUFFIXES, ".json"))
+CALIBRATION = Kind("a calibration", "calibration.json", b"adjudge-calibration", (*TABLE_SUFFIXES, ".html"))
 
 
 def require_kind(output: Path, kind: Kind) -> None:

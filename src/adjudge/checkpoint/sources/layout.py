@@ -18,12 +18,15 @@ from adjudge.checkpoint.location import (
     SENTENCE_CONFIG,
     TOKENIZER,
     TOKENIZER_EXTRAS,
+    TRAINED_CONFIG,
     TRANSFORMERS_CONFIG,
     WORDPIECE_FILES,
 )
 from adjudge.checkpoint.weights.gguf import SPLIT_SUFFIX, part_names
 from adjudge.checkpoint.weights.safetensors import SHARD_INDEX, SINGLE_FILE
 from adjudge.errors import CheckpointError, quote
+
+TRAINED_HEADS = re.compile(r"heads-[0-9a-f]{16}\.safetensors")
 
 _LAYA_FILES = (LAYA_CONFIG, "encoder/config.json", "tokenizer/tokenizer.json", "tokenizer/tokenizer_config.json")
 _DEFAULT_QUANTS = ("Q4_K_M", "Q4_0", "Q8_0", "F16", "BF16")
@@ -50,7 +53,9 @@ def needed_files(present: Collection[str], subfolder: str, family_files: Collect
     optional = [name for name in (*TOKENIZER_EXTRAS, *family_files) if name in names]
     if BASE_LABS_READOUT in optional:  # any other model's file of that name is a user's own
         optional += names & {BASE_LABS_TEMPERATURES}
-    if LAYA_CONFIG in names:
+    if TRAINED_CONFIG in names:
+        needed = [TRAINED_CONFIG, *sorted(filter(TRAINED_HEADS.fullmatch, names))]
+    elif LAYA_CONFIG in names:
         needed = [*_LAYA_FILES, weights]
     elif is_adapter(names):
         needed = [ADAPTER_CONFIG, *names & {TOKENIZER}, *optional, ADAPTER_WEIGHTS]

@@ -5,7 +5,14 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from adjudge.checkpoint.location import ADAPTER_CONFIG, LAYA_CONFIG, MODULES, TRANSFORMERS_CONFIG, Location
+from adjudge.checkpoint.location import (
+    ADAPTER_CONFIG,
+    LAYA_CONFIG,
+    MODULES,
+    TRAINED_CONFIG,
+    TRANSFORMERS_CONFIG,
+    Location,
+)
 from adjudge.checkpoint.sources.catalog import Catalog
 from adjudge.checkpoint.sources.copies import cached_copy
 from adjudge.checkpoint.sources.downloads import Wanted, no_model
@@ -42,6 +49,7 @@ _VERDICT_EXPORTS = {
     for owner in ("verdict-models", "sgyaqing")
     for name in ("laya", "laya-multilingual")
 }
+_CONFIGS = (LAYA_CONFIG, TRANSFORMERS_CONFIG, ADAPTER_CONFIG, MODULES, TRAINED_CONFIG)  # a model has one of these
 _REPO_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _REVISION = re.compile(r"\w[\w.-]{0,99}(/\w[\w.-]{0,99}){0,4}", re.ASCII)  # a commit, a tag, or refs/pr/1
 
@@ -176,7 +184,7 @@ def _gguf(file: Path, variant: str | None) -> Location:
     return Location(gguf_name(file.name), file.parent, file.with_name(part_names(file.name)[0]))
 
 
-def _is_gguf(file: Path) -> bool:
+def is_gguf_file(file: Path) -> bool:
     """Ollama stores its GGUFs without a suffix."""
     if not file.is_file():
         return False
@@ -188,7 +196,7 @@ def _is_gguf(file: Path) -> bool:
 
 def _local(path: Path, variant: str | None, gguf: str | None, catalog: Catalog) -> Location:
     if not path.is_dir():
-        if _is_gguf(path):
+        if is_gguf_file(path):
             return _gguf(path, variant)
         raise CheckpointError(f"{path} is a file; give the folder that holds the model, or a .gguf file")
     present = _names(path)
@@ -199,7 +207,7 @@ def _local(path: Path, variant: str | None, gguf: str | None, catalog: Catalog) 
     name = path.resolve().name
     subfolders = _subfolders(name, variant)
     for folder in (path / subfolder for subfolder in subfolders):
-        if any((folder / config).exists() for config in (LAYA_CONFIG, TRANSFORMERS_CONFIG, ADAPTER_CONFIG, MODULES)):
+        if any((folder / config).exists() for config in _CONFIGS):
             return Location(_name(name, variant), folder)
     if (path / "model.json").exists():
         raise CheckpointError(

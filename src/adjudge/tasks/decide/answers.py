@@ -48,7 +48,7 @@ def answer(
         fields.update(abstention="abstained" if low else "passed", abstention_threshold=threshold)
         fields["low_confidence"] = low or None
     if rule:
-        fields["review"] = rule.reviews(best)
+        fields["review"] = rule.reviews(best) or reading.is_strange
     return Answer(type=question.type, **fields)
 
 
