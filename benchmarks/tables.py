@@ -17,12 +17,11 @@ import pyarrow as pa
 import adjudge
 from adjudge.decisions.request import parse_request
 from adjudge.loading.loader import load_model
-from adjudge.settings import Settings
+from adjudge.settings import UNROUNDED, Settings
 from adjudge.tables.answering import LocalAnswerer
 from adjudge.tables.batch import TableRun
 from adjudge.tables.columns import Columns
 from adjudge.tables.inputs import Inputs
-from adjudge.tables.stream import UNROUNDED
 from tests.support import recorded
 from tests.support.standins import standin
 

@@ -12,11 +12,11 @@ from adjudge.errors import SettingError, quote
 DEFAULT_CONTEXT = 4096
 DEFAULT_SPECULATE = 11  # with the token before them, the most that the CPU's tiles for few tokens take
 DEFAULT_SHORTLIST_SIZE = 16
+UNROUNDED = 17  # the most decimals, since a double has no more
 LONG_MODES = ("refuse", "windows")
 
 _MAX_THREADS = 1024
 _MAX_SPECULATE = 1024
-_MAX_DECIMALS = 17  # a double has no more
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Settings:
             ("max_input_tokens", 1, 2**24),
             ("context", 2, 2**24),
             ("cache_tokens", 2, 2**28),
-            ("decimals", 0, _MAX_DECIMALS),
+            ("decimals", 0, UNROUNDED),
             ("speculate", 0, _MAX_SPECULATE),
             ("shortlist_size", 2, 2**16),
         ]:

@@ -53,7 +53,7 @@ def bench(
     if modes and decides and flags.precision != "fp32":
         device = executor.backend if flags.device == "auto" else flags.device
         # A calibration belongs to one precision.
-        alike = replace(flags, device=device, decimals=_UNROUNDED, prefix_cache=False, calibration=None)
+        alike = replace(flags, device=device, decimals=_UNROUNDED, prefix_cache=False, calibration=None, fallback=None)
         others = ["fp16"] if executor.backend in APIS else PRECISIONS[2:]  # there, the rest would load fp32 again
         wanted = others if flags.precision == "auto" else [flags.precision]
         compared = compare_modes(lambda mode: replace(alike, precision=mode).load(), wanted, requests, seconds)

@@ -12,6 +12,7 @@ import typer
 
 from adjudge.cli.options import SOURCES, ModelFlags, option
 from adjudge.errors import AdjudgeError, SettingError
+from adjudge.settings import UNROUNDED
 from adjudge.tables.progress import duration as duration
 from adjudge.tables.progress import progress_line
 from adjudge.tasks.decide.decider import Decider
@@ -84,8 +85,7 @@ def model_source(source: list[str]) -> str | None:
 
 @contextmanager
 def unrounded_model(flags: ModelFlags, source: list[str]) -> Iterator[Decider]:
-    from adjudge.tables.stream import UNROUNDED
-
+    """Rounding could hide which level of a score is likeliest."""
     with closing(replace(flags, source=model_source(source), decimals=UNROUNDED).open()) as model:
         yield model
 

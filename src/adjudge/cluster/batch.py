@@ -19,10 +19,10 @@ from adjudge.cluster.session import Session, remote_failure, silence
 from adjudge.decisions.questions import Question
 from adjudge.errors import FileError
 from adjudge.loading.loader import ModelSource, load_model
+from adjudge.settings import UNROUNDED
 from adjudge.tables.answering import Answers, LocalAnswerer, Profile, profile
 from adjudge.tables.cells import ABSENT, cell_text
 from adjudge.tables.columns import Cells, Columns
-from adjudge.tables.stream import UNROUNDED
 from adjudge.tables.table import Record
 from adjudge.tasks.decide.decider import Decider
 

@@ -11,13 +11,12 @@ from adjudge.decisions.request import Request
 from adjudge.decisions.results import Answer
 from adjudge.engine.relay import StagedJob
 from adjudge.errors import RequestError
+from adjudge.settings import UNROUNDED as UNROUNDED
 from adjudge.tasks.decide.decider import Decider, Decision
 from adjudge.tasks.streaming import Streamer
 
 Origin = TypeVar("Origin")
 Group = list[tuple[Origin, Decision | RequestError]]
-
-UNROUNDED = 17  # the `decimals` of a model that answers tables, since rounding could hide which level is likeliest
 
 _GROUP_BATCHES = 4  # enough for rows of like length to meet; a kill loses the work on one group
 _GROUP_ITEMS = 1024  # closes a group of rows that have no tokens, such as failed ones

@@ -9,6 +9,7 @@ from adjudge.decisions.questions import Question
 from adjudge.decisions.results import Action, Answer, Usage
 from adjudge.errors import CheckpointError, quote
 from adjudge.families.family import NO_CUT, Prompt, Reading, softmax
+from adjudge.settings import UNROUNDED
 
 
 def answer(
@@ -26,12 +27,14 @@ def answer(
         )
     shares = softmax(reading.logits, reading.temperature * rule.temperature if rule else reading.temperature)
     best = max(shares)
-    fields: dict[str, Any] = {"answer_confidence": round(best, decimals)}
+    # With many options, rounding to all of a double's digits would take longer than the rest of this function.
+    shown = shares if decimals == UNROUNDED else [round(share, decimals) for share in shares]
+    fields: dict[str, Any] = {"answer_confidence": max(shown)}
     if question.type == "noul":
-        fields.update(noul=round(shares[1], decimals), confidence=round(best, decimals))
+        fields.update(noul=shown[1], confidence=max(shown))
     else:
         keys = [option.key for option in question.options]
-        fields["probabilities"] = {key: round(share, decimals) for key, share in zip(keys, shares, strict=True)}
+        fields["probabilities"] = dict(zip(keys, shown, strict=True))
         fields["confidence"] = round(_entropy_confidence(shares), decimals)
         if question.type == "choice":
             fields["choice"] = keys[shares.index(best)]
@@ -75,5 +78,5 @@ def usage(prompts: Mapping[str, Prompt], state_tokens: int) -> Usage:
 def _entropy_confidence(shares: list[float]) -> float:
     if len(shares) == 1:
         return 1.0
-    entropy = -sum([share * math.log(max(share, 1e-12)) for share in shares])
+    entropy = -sum([share * math.log(share if share > 1e-12 else 1e-12) for share in shares])
     return min(1.0, max(0.0, 1 - entropy / math.log(len(shares))))
