@@ -43,7 +43,9 @@ def measure(options: argparse.Namespace) -> None:
             is_quantized = source.suffix == ".gguf"
             peers = [] if is_quantized else [_open_transformers(source, options.device, precision)]
             title = (
-                f"{source.stem}'s shapes, Q4_K_M" if is_quantized else "Qwen3-0.6B's shapes, F16: ours / transformers"
+                f"{source.stem}'s shapes, Q4_K_M"
+                if is_quantized
+                else "Qwen3-0.6B's shapes, F16: adjudge / transformers"
             )
             table(f"{title}, {precision}", "Call", "Tokens/s", "Bandwidth" if is_quantized else "Ratio")
 

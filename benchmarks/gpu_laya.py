@@ -61,6 +61,7 @@ def open_official(folder: Path, device: str, precision: str, backend: str = "eag
     import laya
     import torch
 
+    warnings.filterwarnings("ignore", ".*temperature")  # the checkpoint has one out of range, as Laya does
     agent = laya.load(str(folder), device=device)
     agent.amp_enabled = precision == "fp16"
     agent.dtype = torch.float16 if agent.amp_enabled else torch.float32
@@ -210,7 +211,6 @@ def float32_answers(options: argparse.Namespace, folder: Path) -> Truth:
 
 
 def write_checkpoint(scratch: Path, size: str) -> Path:
-    warnings.filterwarnings("ignore", ".*temperature")  # the checkpoint has one out of range, as Laya does
     return random_laya(scratch / _FOLDER, size, encoder={"vocab_size": 50368})
 
 

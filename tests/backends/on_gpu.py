@@ -13,8 +13,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.gpu_jobs import prepare_environment, run_within
-
 _SECONDS = 450  # which leaves time to install, and to stop
 _ENCODERS, _DECODERS = "tests/backends/cuda/test_gpu.py", "tests/backends/cuda/test_gpu_decoders.py"
 _FILES = [_ENCODERS, _DECODERS, *(f"tests/backends/webgpu/test_{name}.py" for name in ("models", "ops", "failures"))]
@@ -62,6 +60,7 @@ def pytest_runtest_teardown():
 def main(arguments):
     from adjudge.backends.cuda.driver import list_gpus
     from tests.backends.cuda.plans import INTERPRETED
+    from tests.support.gpu_jobs import prepare_environment, run_within
 
     if not INTERPRETED and not list_gpus():
         sys.exit("no NVIDIA GPU is visible")

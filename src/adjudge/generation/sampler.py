@@ -163,7 +163,7 @@ class Sampler:
         return token
 
     def _penalized(self, ids: Ints, logits: Floats) -> Floats:
-        touched = [ids, self._biased, *(tally.ids for tally in (self._seen, self._generated) if tally)]
+        touched = [ids.astype(np.intp), self._biased, *(tally.ids for tally in (self._seen, self._generated) if tally)]
         size = 1 + max(int(each.max(initial=0)) for each in touched)
         if len(self._scratch) < size:
             self._scratch = np.zeros(2 * size, np.float32)

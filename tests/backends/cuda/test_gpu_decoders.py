@@ -52,7 +52,10 @@ def accesses(monkeypatch):
 @pytest.mark.parametrize("precision", ["compensated"], indirect=True)
 @pytest.mark.parametrize(
     "name",
-    sampled(decoder_cases.CASES, f"{_EACH_KERNEL}|lookup(?!.*IQ[12])|E4M3-depth=200|Q6_K$|rms|rope|route|True-(window=20|causal)"),
+    sampled(
+        decoder_cases.CASES,
+        f"{_EACH_KERNEL}|lookup(?!.*IQ[12])|E4M3-depth=200|Q6_K$|rms|rope|route|True-(window=20|causal)",
+    ),
 )
 def test_op_matches_the_reference(name, precision):
     check_case(name, precision)

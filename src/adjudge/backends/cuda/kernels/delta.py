@@ -150,8 +150,8 @@ def _chunked_delta(
 
         (1 + beta fade K K') U = beta (V - decay K S),  where K K' is taken below its diagonal.
 
-    The rest is products too, all in float32. Keys are cut into pieces of 16 along a first axis, since a thread holds the
-    whole depth of a product's operands in registers.
+    The rest is products too, all in float32. Keys are cut into pieces of 16 along a first axis, since a thread holds
+    the whole depth of a product's operands in registers.
     """
     tile = tiles + tl.program_id(0) * _TILE_FIELDS
     start, stop = tl.load(tile + 2), tl.load(tile + 3)
