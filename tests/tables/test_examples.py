@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 
+from adjudge.decisions.questions import option_names
 from adjudge.decisions.request import parse_questions
 from adjudge.errors import AdjudgeError
 from adjudge.tables.examples import open_labelled, read_examples
-from adjudge.tables.stream import option_names
 from tests.tables.helpers import QUESTIONS, write
 
 

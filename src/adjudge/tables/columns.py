@@ -4,12 +4,13 @@ import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from adjudge.decisions.questions import option_names
 from adjudge.decisions.results import Answer, Result
 from adjudge.settings import Settings
 from adjudge.tables.cells import repaired
 from adjudge.tables.formats import Added
 from adjudge.tables.inputs import Inputs
-from adjudge.tables.stream import chosen, option_names
+from adjudge.tables.stream import chosen
 from adjudge.tables.table import listed, loose
 
 Cells = list[Any]  # any runners-up, and then one for each added column; the last is the row's error

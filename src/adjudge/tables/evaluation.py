@@ -6,12 +6,11 @@ import msgspec
 import numpy as np
 
 from adjudge.decisions.calibration import Calibration
-from adjudge.decisions.questions import Question, QuestionType
+from adjudge.decisions.questions import Question, QuestionType, option_names
 from adjudge.errors import quote
 from adjudge.tables.cells import repaired
 from adjudge.tables.fitting import CONFIDENCE, too_few, upper_bound
 from adjudge.tables.observing import Observation, Observations
-from adjudge.tables.stream import option_names
 from adjudge.tables.threshold import USUAL_TARGET, Threshold, find_threshold
 
 _BINS = 10

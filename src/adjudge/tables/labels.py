@@ -5,12 +5,11 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from adjudge.decisions.questions import Question
+from adjudge.decisions.questions import Question, option_names
 from adjudge.errors import FileError, quote
 from adjudge.tables.cells import cell_text, is_blank, narrowed
 from adjudge.tables.formats.delimited import unguarded
 from adjudge.tables.inputs import Inputs
-from adjudge.tables.stream import option_names
 from adjudge.tables.table import Record, Table, listed, loose, matches
 
 # With the words that spreadsheets in some other languages save for a boolean.

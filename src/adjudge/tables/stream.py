@@ -6,12 +6,10 @@ from itertools import islice
 from typing import TypeVar
 
 from adjudge.decisions.questions import Question
-from adjudge.decisions.questions import option_names as option_names
 from adjudge.decisions.request import Request
 from adjudge.decisions.results import Answer
 from adjudge.engine.relay import StagedJob
 from adjudge.errors import RequestError
-from adjudge.settings import UNROUNDED as UNROUNDED
 from adjudge.tasks.decide.decider import Decider, Decision
 from adjudge.tasks.streaming import Streamer
 

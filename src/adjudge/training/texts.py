@@ -6,10 +6,9 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from adjudge.decisions.questions import Question
+from adjudge.decisions.questions import Question, option_names
 from adjudge.errors import FileError, quote
 from adjudge.tables.examples import Example
-from adjudge.tables.stream import option_names
 from adjudge.tables.table import listed, loose
 
 _LEAST_SAMPLE = 300  # texts that no review picked. With fewer, the reviewed ones are judged too

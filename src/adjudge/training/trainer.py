@@ -11,9 +11,9 @@ from adjudge.decisions.questions import Question, definition_of
 from adjudge.decisions.trained import StoredHead
 from adjudge.errors import quote
 from adjudge.families.family import Reading
+from adjudge.settings import UNROUNDED
 from adjudge.tables.fitting import percent, too_few
 from adjudge.tables.observing import Observation
-from adjudge.tables.stream import UNROUNDED
 from adjudge.tasks.decide.answers import answer
 from adjudge.training.features import FeatureTable
 from adjudge.training.heads import HeadFit, HeadFitter
