@@ -302,7 +302,7 @@ class PagedHead {
   const int sequence_, head_, first_, count_, sharing_, query_stride_, mixed_stride_, reach_;
   float *const queries_, *const mixed_, *const scores_, *const widened_;
   Upcoming upcoming_;
-  int positions_[kTaskQueries];  // of the last key that each query sees
+  int positions_[kTaskQueries];                                           // of the last key that each query sees
   float largest_[kTaskQueries + kLanes], decays_[kTaskQueries + kLanes];  // read a vector at a time from any query
   Vec totals_[kTaskQueries];                                              // of the shares so far, by lane
 };

@@ -43,6 +43,7 @@ class Letters:
 
 class Fingerprints:
     backend, device, batch_tokens, page_bytes = "cpu", "a mock", 1024, 2**20
+    launches = False
 
     def __init__(self, context=256, recurrent=False, free=None, before_batch=lambda batch: None):
         """`before_batch` may wait or raise."""
