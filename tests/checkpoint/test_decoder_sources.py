@@ -182,9 +182,9 @@ def test_a_decision_model_comes_with_its_head_and_its_base_at_the_heads_revision
 def test_modelscope_refuses_unknown_families_and_keeps_older_copies_usable(tmp_path, hub, user):
     folder = random_decoder(user.home / ".cache/adjudge/modelscope/o/old")
     gguf = write_gguf(tmp_path / "m.gguf", {"llama.decision.type": "nimble"}).read_bytes()
-    hub.repos = {"o/clef": files_of(folder) | {"joint_head_config.json": b"{}"}, "o/gguf": {"m.gguf": gguf}}
-    clef, nimble, old = user.run("locate", "o/clef", "o/gguf", "o/old")
-    assert "Clef" in clef and "'nimble'" in nimble and hub.sent == ["m.gguf"]
+    hub.repos = {"o/lev": files_of(folder) | {"lev_release.json": b"{}"}, "o/gguf": {"m.gguf": gguf}}
+    lev, nimble, old = user.run("locate", "o/lev", "o/gguf", "o/old")
+    assert "Lev" in lev and "'nimble'" in nimble and hub.sent == ["m.gguf"]
     assert old == "old" and "may not be whole" in user.stderr
     hub.repos["o/old"] = files_of(folder) | {"decider_config.json": b"{}"}
     assert user.run("locate", "o/old") == ["old"] and (folder / "decider_config.json").exists()

@@ -77,12 +77,12 @@ def test_a_repository_that_cannot_run_is_refused_before_its_weights_are_fetched(
     hub.repos |= {
         "me/notes": {"README.md": b"?"},
         "me/unfinished": {name: content for name, content in whole.items() if name != "tokenizer/tokenizer.json"},
-        "me/deberta": {"config.json": b'{"model_type": "deberta-v2"}', "tokenizer.json": b"{}", WEIGHTS: b"?"},
+        "me/albert": {"config.json": b'{"model_type": "albert"}', "tokenizer.json": b"{}", WEIGHTS: b"?"},
     }
     expected = {
         "me/notes": "holds no model",
         "me/unfinished": "lacks tokenizer/tokenizer.json",
-        "me/deberta": "does not run 'deberta-v2' models",
+        "me/albert": "does not run 'albert' models",
         f"{LAYA}:typed": "has no typed-decisions variant",
     }
     for line, fragment in zip(user.run("load", *expected), expected.values(), strict=True):

@@ -187,7 +187,7 @@ def test_each_request_goes_to_the_model_that_can_answer_it(both, client):
     assert both.answer(CHAT, {"messages": HELLO, "max_tokens": 1})["model"] == "writer"
     assert both.answer(CHAT, {"messages": HELLO, "options": ["a", "b"]})["model"] == "small"
     assert both.answer(CHAT, {"messages": HELLO, "options": ["a", "b"], "model": "writer"})["model"] == "writer"
-    assert_refused(both.post(CHAT, {"messages": HELLO, "model": "small"}), 400, "small is a decision model")
+    assert_refused(both.post(CHAT, {"messages": HELLO, "model": "small"}), 400, "small cannot generate text")
     assert_refused(both.post(TEXT, {"prompt": "a", "model": "gpt"}), 404, "writer, small")
 
 

@@ -54,7 +54,8 @@ def test_what_core_ml_cannot_do_gets_one_line(small, tmp_path, monkeypatch):
 @pytest.mark.full
 def test_the_tiny_stand_in_gives_the_official_answers(tiny, mac):
     with load(tiny) as model:
-        assert (model.backend, model.precision, mac.buckets) == ("coreml", "fp32", [128])  # the self-check
+        assert (model.backend, model.precision) == ("coreml", "fp32")
+        assert sorted(mac.buckets) == [128, 512]  # the self-check's two sequences, and its full batch
         assert difference_from_official(model, tiny, 1) <= TOLERANCE
 
 
