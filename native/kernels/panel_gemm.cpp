@@ -4,6 +4,7 @@
 // panels, and goes through the depth in slices, multiplying every panel by the slice's weights, widened to floats. The
 // work is a pipeline: while tiles compute one slice, their idle ports widen the next and fetch the one after from
 // memory.
+#include "kernels/bytes.h"
 #include "kernels/formats.h"
 #include "kernels/functions.h"
 #include "kernels/ops.h"
@@ -18,6 +19,8 @@ constexpr int kBlockRows = 96;
 constexpr int kWideStride = kSliceDepth + kLineFloats;
 // Bounds a task's sums, which share the L2 cache with the widened weights. Fewer panels widen each weight more often.
 constexpr int kTaskPanels = (kLanes == 16 ? 640 : 512) / (kPanelVectors * kLanes);
+// Up to so many rows of x, float32 weights are not staged.
+constexpr int kMostInPlaceRows = 64;
 // The steps of depth in one round of a tile.
 constexpr int kUnroll = max(8, kLanes);
 
@@ -117,36 +120,48 @@ template <int kVectors, class Element>
 // More rows at a stride of 4 KiB would evict each other from the L1 cache.
 constexpr int in_place_rows(int vectors) { return min(8, tile_rows(vectors)); }
 
-// sums [in_place_rows][lanes] = float32 rows, read where they are stored, times a panel. Slices of the depth are summed
-// apart, as everywhere. As many rows are fetched from `upcoming`.
-template <int kVectors>
+// What one tile fetches of the next tile's rows: each pair of those is a stream, which a run's panels share.
+struct RowFetch {
+  const char* next;
+  ptrdiff_t stream_bytes;
+  int step_bytes;  // for eight steps of depth
+};
+
+// sums [kRows][lanes] = float32 rows, read where they are stored, times a panel. Slices of the depth are summed apart,
+// as everywhere.
+template <int kRows, int kVectors>
 [[gnu::noinline]] void multiply_in_place(const float* panel, const char* const* stored, int depth, int slice_depth,
-                                         float* sums, const char* upcoming) {
-  constexpr int kPanelRows = kVectors * kLanes, kRows = in_place_rows(kVectors), kStreams = kRows / 2;
-  const ptrdiff_t stream_bytes = ptrdiff_t(depth) * sizeof(float) * kRows / kStreams;
+                                         float* sums, RowFetch fetch) {
+  constexpr int kPanelRows = kVectors * kLanes;
   for (int start = 0; start < depth; start += slice_depth) {
     Tile<kRows, kVectors> tile;
     const char* rows[kRows];
     UNROLL for (int i = 0; i < kRows; ++i) rows[i] = stored[i] + start * sizeof(float);
     const auto step = [&](int k) __attribute__((always_inline)) {
       UNROLL for (int i = 0; i < kRows; ++i) {
-        float weight;
-        std::memcpy(&weight, rows[i] + k * sizeof(float), sizeof weight);
+        const Vec weight = splat(load_scalar<float>(rows[i] + k * sizeof(float)));
         UNROLL for (int v = 0; v < kVectors; ++v) {
-          tile.sums[i][v] = fma(splat(weight), load(panel + k * kPanelRows + v * kLanes), tile.sums[i][v]);
+          const Vec lanes = load(panel + k * kPanelRows + v * kLanes);
+          // A lone AVX-512 product broadcasts its own operand, which `accumulate` would prevent.
+          if constexpr (kLanes == 16 && kVectors == 1) {
+            tile.sums[i][v] = fma(weight, lanes, tile.sums[i][v]);
+          } else {
+            accumulate(tile.sums[i][v], weight, lanes);
+          }
         }
       }
     };
     int left = min(slice_depth, depth - start);
-    for (; left >= 8; left -= 8, panel += 8 * kPanelRows, upcoming += kCacheLine) {
+    for (; left >= 8; left -= 8, panel += 8 * kPanelRows, fetch.next += fetch.step_bytes) {
       UNROLL for (int k = 0; k < 8; ++k) {
-        if (k % 2 == 0 && k / 2 < kStreams) prefetch(upcoming + k / 2 * stream_bytes);
+        if (k % 2 == 0 && k < kRows) prefetch(fetch.next + k / 2 * fetch.stream_bytes);
         step(k);
         asm volatile("" ::: "memory");  // or GCC gathers the fetches into a burst, which stalls what follows
       }
-      UNROLL for (const char*& row : rows) {
-        row += 8 * sizeof(float);
+      UNROLL for (int i = 0; i < kRows; ++i) {
+        const char* row = rows[i] + 8 * sizeof(float);
         asm volatile("" : "+r"(row));  // or GCC indexes the rows, which costs each multiply-add a second slot
+        rows[i] = row;
       }
     }
     for (int k = 0; k < left; ++k) step(k);
@@ -201,7 +216,7 @@ class PanelGemm {
     }
     context_.pool.for_each(tasks_, [&](int task, int thread) {
       if constexpr (Element::kBytes == sizeof(float)) {
-        if (panels_.count == 1) return run_in_place(task, workspaces_[thread].sums[0]);
+        if (context_.x.rows <= kMostInPlaceRows) return run_in_place(task, workspaces_[thread]);
       }
       run_task(task, workspaces_[thread]);
     });
@@ -278,22 +293,32 @@ class PanelGemm {
     workspace.ready_task = slice.task;
   }
 
-  // A lone panel meets each weight once, so staging float32 weights would only copy them.
-  void run_in_place(int task, float* sums) const {
+  // Few rows meet each weight only a few times, so staging float32 weights would not repay its copy.
+  void run_in_place(int task, PanelWorkspace& workspace) const {
     const Slice slice = first_slice(task), next = first_slice(task + 1);
-    const Panel panel = panels_[0];
+    if (!slice.panels) return;
     const char* rows[kBlockRows];
     locate(slice, rows);
-    context_.count_work(task, slice.rows, context_.x.rows);
-    with_count<kPanelVectors>(panel.vectors, [&](auto vectors) {
-      constexpr int kRows = in_place_rows(vectors);
+    const Panel first = panels_[slice.panel], last = panels_[slice.panel + slice.panels - 1];
+    const int lanes = last.token + last.lanes() - first.token;
+    const ptrdiff_t stream_bytes = 2 * op_.weight.row_bytes;
+    context_.count_work(task, slice.rows, min(lanes, context_.x.rows - first.token));
+    with_count<kPanelVectors>(first.vectors, [&](auto widest) {
+      constexpr int kRows = in_place_rows(widest);
       for (int row = 0; row < slice.rows; row += kRows) {
         const char* const upcoming = row + kRows < slice.rows ? rows[row + kRows] : row_of(op_.weight, next.column);
-        multiply_in_place<vectors>(panel.packed, rows + row, depth_, slice_depth_, sums + row * panel.lanes(),
-                                   upcoming);
+        for (int p = 0; p < slice.panels; ++p) {
+          const Panel panel = panels_[slice.panel + p];
+          const RowFetch fetch{upcoming + stream_bytes * (panel.token - first.token) / lanes, stream_bytes,
+                               divide_up(kCacheLine * panel.lanes(), lanes)};
+          with_count<decltype(widest)::value>(panel.vectors, [&](auto vectors) {
+            multiply_in_place<kRows, vectors>(panel.packed, rows + row, depth_, slice_depth_,
+                                              workspace.sums[p] + row * panel.lanes(), fetch);
+          });
+        }
       }
     });
-    if (slice.rows) finish(slice, panel, sums);
+    for (int p = 0; p < slice.panels; ++p) finish(slice, panels_[slice.panel + p], workspace.sums[p]);
   }
 
   void compute(const Slice& slice, const Slice& next, PanelWorkspace& workspace, Staging<Element>& staging) const {
