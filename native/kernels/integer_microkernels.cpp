@@ -140,9 +140,11 @@ struct Kernel {
     }
   };
 
-  // A tile has a sum of integers and one of floats for each of its places.
-  static constexpr Tiles kFew = tiles_of<Tile, kFewVectors, kTileSums / 2 / kFewVectors>();
-  static constexpr Tiles kMany = tiles_of<Tile, kMostVectors, kTileSums / 2 / kMostVectors>();
+  // A tile has a sum of integers and one of floats for each of its places. AVX2 gains a tenth by spilling the floats,
+  // since each load of weights then serves more tokens.
+  static constexpr int kPlaces = kLanes == 8 ? 10 : kTileSums / 2;
+  static constexpr Tiles kFew = tiles_of<Tile, kFewVectors, kPlaces / kFewVectors>();
+  static constexpr Tiles kMany = tiles_of<Tile, kMostVectors, kPlaces / kMostVectors>();
 };
 
 template <class Block>

@@ -241,6 +241,7 @@ class LaneGemm {
       for (int tile = 0, token = 0; tile < tiles; ++tile) {
         const int count = least + (tile < larger);
         fetcher.step();
+        if (start + depth == depth_) fetch_outputs(task, token, count);
         Vec* const sums = workspace.sums + token * tiles_.vectors;
         if (tiles_.unit) {
           tiles_.unit->multiply(workspace.staged, workspace.tokens + token, count, depth, sums, start == 0);
@@ -253,22 +254,41 @@ class LaneGemm {
     }
   }
 
-  void finish(const LaneTask& task, const Vec* sums) const {
-    constexpr int kAhead = 8;  // tokens: their rows are far apart, which the processor does not foresee
-    const Gemm& gemm = *task.gemm;
-    const Matrix out = gemm.out, residual = gemm.residual;
+  // Fetches what the epilogue will touch for some tokens. Their rows are far apart, which the processor does not
+  // foresee.
+  INLINE void fetch_outputs(const LaneTask& task, int first, int count) const {
+    const Matrix &out = task.gemm->out, &residual = task.gemm->residual;
+    const int end = task.column + schedule_.own_vectors(*task.gemm) * kLanes;
+    for (int row = task.first_token + first; row < task.first_token + first + count; ++row) {
+      for (int column = task.column; column < end; column += kLineFloats) {
+        prefetch(out.row(row) + column);
+        if (residual.data) prefetch(residual.row(row) + column);
+      }
+    }
+  }
+
+  // The epilogue takes a vector of columns for several tokens at a time, so that their activations overlap.
+  [[gnu::noinline]] void finish(const LaneTask& task, const Vec* sums) const {
+    constexpr int kTokens = 16;
+    const Gemm gemm = *task.gemm;  // a copy, which no store can change
+    const Matrix &out = gemm.out, &residual = gemm.residual;
     const int vectors = schedule_.own_vectors(gemm), columns = min(vectors * kLanes, out.width - task.column);
-    for (int row = task.first_token; row < task.first_token + task.tokens; ++row, sums += tiles_.vectors) {
+    const int stride = tiles_.vectors;
+    for (int first = 0; first < task.tokens; first += kTokens, sums += kTokens * stride) {
+      const int count = min(kTokens, task.tokens - first), row = task.first_token + first;
       for_vectors(columns, [&](int i, int n) __attribute__((always_inline)) {
         const int column = task.column + i;
-        const auto biased = [&](Vec sum, const float* bias) { return bias ? sum + load(bias + column, n) : sum; };
-        Vec value = activate(gemm.function, biased(sums[i / kLanes], gemm.bias));
-        if (gemm.gate.data) value *= biased(sums[vectors + i / kLanes], gemm.gate_bias);
-        if (residual.data) value += load(residual.row(row) + column, n);
-        store(out.row(row) + column, value, n);
-        if (row + kAhead < out.rows) {
-          prefetch(out.row(row + kAhead) + column);
-          if (residual.data) prefetch(residual.row(row + kAhead) + column);
+        const auto bias_of = [&](const float* bias) { return bias ? load(bias + column, n) : splat(-0.0f); };
+        const Vec bias = bias_of(gemm.bias), gate_bias = bias_of(gemm.gate_bias);
+        const Vec* const own = sums + i / kLanes;
+        Vec values[kTokens];
+        for (int t = 0; t < count; ++t) values[t] = own[t * stride] + bias;
+        activate(gemm.function, reinterpret_cast<float*>(values), count);
+        for (int t = 0; t < count; ++t) {
+          Vec value = values[t];
+          if (gemm.gate.data) value *= own[t * stride + vectors] + gate_bias;
+          if (residual.data) value += load(residual.row(row + t) + column, n);
+          store(out.row(row + t) + column, value, n);
         }
       });
     }
