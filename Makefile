@@ -61,6 +61,8 @@ bench: .venv-full/peers
 	$(FULL)/python -m benchmarks.speculation
 	$(FULL)/python -m benchmarks.precision
 	$(FULL)/python -m benchmarks.cluster
+	$(if $(INTENTS),$(FULL)/python -m benchmarks.encoders $(INTENTS))
+	$(if $(INTENTS),$(FULL)/python -m benchmarks.zero_shot $(INTENTS))
 	$(if $(INTENTS),$(FULL)/python -m benchmarks.shortlist $(INTENTS))
 
 # A GPU machine may have no network. `gpu-kit` fills .whl/ beforehand, and the rest use that machine's Python and torch.

@@ -16,7 +16,9 @@ from typing import Any
 import numpy as np
 
 import adjudge
+from adjudge.backends.cpu.abi import BF16_ISAS
 from adjudge.backends.cpu.machine import default_threads
+from adjudge.backends.cpu.self_check import chosen_isa
 from benchmarks.encoder_peers import Encoder, Peer, open_onnx_runtime, open_openvino, open_torch
 from benchmarks.report import print_row
 
@@ -147,7 +149,7 @@ def main() -> None:
         compare_speed(name, engines, [row["text"] for row in test], options.rounds)
         if name == "embed" and options.accuracy:
             chosen = {label: engine for label, engine in engines.items() if "int8" in label or "adjudge" in label}
-            if adjudge.load(ENCODERS[name].repo, device="cpu", precision="auto").precision == "compensated":
+            if chosen_isa() in BF16_ISAS:
                 chosen["adjudge bf16"] = open_ours(ENCODERS[name], "bf16", options.threads)
             compare_accuracy(chosen, test)
 

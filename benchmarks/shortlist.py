@@ -20,7 +20,7 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--model", default="MoritzLaurer/deberta-v3-base-zeroshot-v2.0")
     parser.add_argument("--embedder", default="sentence-transformers/all-MiniLM-L6-v2")
-    parser.add_argument("--rows", type=int, default=40)
+    parser.add_argument("--rows", type=int, default=240)
     parser.add_argument("--precision", default="auto")
     flags = parser.parse_args()
     with (flags.folder / "banking77-test.csv").open(newline="", encoding="utf-8") as file:

@@ -24,6 +24,7 @@ from tests.support import recorded
 from tests.support.checkpoints import random_laya
 from tests.support.commands import adjudge as command
 from tests.support.decoders import random_decider, random_decoder
+from tests.support.encoders import random_encoder
 
 TICKETS = recorded.requests("tickets-250")[:6]
 
@@ -68,6 +69,17 @@ def test_int8_errs_about_as_much_as_rounding_the_weights_alone(small, tmp_path):
     exact = results(small, "fp32")
     ours, expected = (agreement(results(*each), exact).mean_change for each in ((small, "int8"), (file.parent, "fp32")))
     assert 0.5 * expected < ours < 2.5 * expected
+
+
+@pytest.mark.parametrize(("layers", "is_rounded"), [(6, True), (12, False)])
+def test_only_a_shallow_models_last_layer_is_rounded_and_never_a_head(tmp_path, cache, layers, is_rounded):
+    folder = random_encoder(tmp_path / "bert", labels=["a", "b"], num_hidden_layers=layers, intermediate_size=256)
+    load(folder, "int8").close()
+    (made,) = cache.glob("*.weights")
+    names = made.read_bytes().partition(b"\n")[0].decode()
+    assert f"layer.{layers - 1}.attention.self.key" in names
+    assert (f"layer.{layers - 1}.intermediate" in names) == is_rounded
+    assert "pooler" not in names and "classifier" not in names
 
 
 def test_the_cache_is_made_once(small, cache):

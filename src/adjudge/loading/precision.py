@@ -15,6 +15,8 @@ from adjudge.settings import Settings
 
 CPU_DEVICES = ("auto", "cpu")  # where only a CPU has the mode
 
+_SHALLOW_SHARE = 0.125  # which models of up to seven layers pass
+
 
 def open_plan(plan: Plan, location: Location, settings: Settings, is_own: bool = True) -> list[Executor]:
     """Return an executor for each replica. Unless `is_own`, the plan has more outputs than the checkpoint's."""
@@ -30,7 +32,7 @@ def _with_int8_weights(plan: Plan, location: Location) -> Plan:
     if any(weight.quantized for op in plan.ops for weight in multiplied_weights(op)):
         return plan  # a quantized file runs as stored
     routers = {op.x.buffer for op in plan.ops if isinstance(op, ops.Route)}
-    rounded = [op for op in plan.ops if _gains(op) and op.out.buffer not in routers]
+    rounded = [op for op in _costly_ops(plan) if _can_round(op) and op.out.buffer not in routers]
     matrices = [*dict.fromkeys(tensor for op in rounded for tensor in op.tensors if len(tensor.shape) == 2)]
     if not matrices:
         problem = f"none of its layers has a multiple of {BLOCK_VALUES} inputs"
@@ -40,10 +42,26 @@ def _with_int8_weights(plan: Plan, location: Location) -> Plan:
     return replace(plan, ops=tuple(changed.get(op, op) for op in plan.ops))
 
 
-def _gains(op: ops.Op) -> bool:
-    """Tell whether to round an op. One on the selected tokens alone costs little, and its error would be felt most."""
+def _costly_ops(plan: Plan) -> list[ops.Op]:
+    """Leave out the ops on the selected tokens alone, which cost little, and whose error would be felt most.
+
+    The exception is a shallow model's last layer, since reading its stored weights is a fifth of a short text's time.
+    The head, which follows the last norm, is always left out.
+    """
+    last_norm = max((step for step, op in enumerate(plan.ops) if isinstance(op, ops.Norm)), default=0)
+    on_tokens = [op for op in plan.ops if op.out.rows is RowKind.TOKENS]
+    last_layer = [op for op in plan.ops[:last_norm] if op.out.rows is RowKind.SELECTED]
+    is_shallow = _weight_count(last_layer) > _SHALLOW_SHARE * _weight_count(on_tokens)
+    return on_tokens + last_layer if is_shallow else on_tokens
+
+
+def _weight_count(chosen: list[ops.Op]) -> int:
+    return sum(weight.size for op in chosen for weight in multiplied_weights(op))
+
+
+def _can_round(op: ops.Op) -> bool:
     weights = multiplied_weights(op)
-    return op.out.rows is RowKind.TOKENS and bool(weights) and all(w.shape[1] % BLOCK_VALUES == 0 for w in weights)
+    return bool(weights) and all(weight.shape[1] % BLOCK_VALUES == 0 for weight in weights)
 
 
 def _with_weights(op: ops.Op, copies: dict[Tensor, Tensor]) -> ops.Op:

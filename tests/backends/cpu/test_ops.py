@@ -51,6 +51,17 @@ def test_products_of_any_shape(isa, depth, width, tokens, threads, format, gated
     np.testing.assert_allclose(run(plan, rows, threads, isa)[0][0], expected, rtol=1e-5, atol=2e-5)
 
 
+@pytest.mark.parametrize("threads", [1, 7, 40])
+def test_float32_weights_give_the_same_bits_in_place_and_staged(isa, threads):
+    case = op_cases.Case("in place")
+    x = case.input(300)
+    plan = case.trace.plan(case.trace.mul(case.linear(x, 101, "F32"), case.linear(x, 101, "F32")))
+    rows, executor = case.rows([1] * 70), CpuExecutor(plan, threads, isa)
+    (staged,) = executor.run(pack(plan, rows))
+    for count in range(1, len(rows)):
+        assert executor.run(pack(plan, rows[:count]))[0].tobytes() == staged[:count].tobytes()
+
+
 def test_every_float16_is_widened_exactly(isa):
     table = np.arange(2**16, dtype=np.uint16).view(np.float16).reshape(1, -1)
     plan = (trace := Trace()).plan(trace.embed(Tensor("all", "F16", table), "ids"))
