@@ -71,9 +71,9 @@ def test_int8_errs_about_as_much_as_rounding_the_weights_alone(small, tmp_path):
     assert 0.5 * expected < ours < 2.5 * expected
 
 
-@pytest.mark.parametrize(("layers", "is_rounded"), [(6, True), (12, False)])
-def test_only_a_shallow_models_last_layer_is_rounded_and_never_a_head(tmp_path, cache, layers, is_rounded):
-    folder = random_encoder(tmp_path / "bert", labels=["a", "b"], num_hidden_layers=layers, intermediate_size=256)
+@pytest.mark.parametrize(("layers", "inner", "is_rounded"), [(6, 8192, True), (12, 8192, False), (6, 96, False)])
+def test_only_a_costly_last_layer_is_rounded_and_never_a_head(tmp_path, cache, layers, inner, is_rounded):
+    folder = random_encoder(tmp_path / "bert", labels=["a", "b"], num_hidden_layers=layers, intermediate_size=inner)
     load(folder, "int8").close()
     (made,) = cache.glob("*.weights")
     names = made.read_bytes().partition(b"\n")[0].decode()

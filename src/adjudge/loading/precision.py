@@ -16,6 +16,7 @@ from adjudge.settings import Settings
 CPU_DEVICES = ("auto", "cpu")  # where only a CPU has the mode
 
 _SHALLOW_SHARE = 0.125  # which models of up to seven layers pass
+_CACHED_WEIGHTS = 2**20  # so few stay in the processor's cache
 
 
 def open_plan(plan: Plan, location: Location, settings: Settings, is_own: bool = True) -> list[Executor]:
@@ -51,8 +52,8 @@ def _costly_ops(plan: Plan) -> list[ops.Op]:
     last_norm = max((step for step, op in enumerate(plan.ops) if isinstance(op, ops.Norm)), default=0)
     on_tokens = [op for op in plan.ops if op.out.rows is RowKind.TOKENS]
     last_layer = [op for op in plan.ops[:last_norm] if op.out.rows is RowKind.SELECTED]
-    is_shallow = _weight_count(last_layer) > _SHALLOW_SHARE * _weight_count(on_tokens)
-    return on_tokens + last_layer if is_shallow else on_tokens
+    is_costly = _weight_count(last_layer) > max(_CACHED_WEIGHTS, _SHALLOW_SHARE * _weight_count(on_tokens))
+    return on_tokens + last_layer if is_costly else on_tokens
 
 
 def _weight_count(chosen: list[ops.Op]) -> int:
