@@ -93,8 +93,7 @@ INLINE void add_group(const Weights& weights, const Tokens& token, Vec (&sums)[k
   constexpr bool kWrapping = kNarrowSums && Levels::kBits == 8;
   Dot<Levels::kBits, Levels::kQuads> dots[kTokens][kVectors];
   UNROLL for (int t = 0; t < kTokens; ++t) {
-    UNROLL for (int v = 0; v < kVectors; ++v) dots[t][v].total =
-        kWrapping ? Bits(splat(kFloatBase)) : Bits{} + token(t).start;
+    UNROLL for (int v = 0; v < kVectors; ++v) dots[t][v].total = kWrapping ? Bits{} : Bits{} + token(t).start;
   }
   UNROLL for (int quad = 0; quad < Levels::kQuads; ++quad) {
     Bits levels[kVectors];
@@ -112,7 +111,12 @@ INLINE void add_group(const Weights& weights, const Tokens& token, Vec (&sums)[k
   }
   UNROLL for (int t = 0; t < kTokens; ++t) {
     UNROLL for (int v = 0; v < kVectors; ++v) {
-      add_scaled(sums[t][v], dots[t][v].total, token(t), weights(v).factors);
+      if constexpr (kWrapping) {  // which starts from zero, and so is converted. The bits are those of `add_scaled`
+        static_assert(!Levels::kHasOffset);
+        accumulate(sums[t][v], to_float(dots[t][v].total) * token(t).scale, weights(v).factors[0]);
+      } else {
+        add_scaled(sums[t][v], dots[t][v].total, token(t), weights(v).factors);
+      }
     }
   }
 }
@@ -142,7 +146,7 @@ struct Kernel {
 
   // A tile has a sum of integers and one of floats for each of its places. AVX2 gains a tenth by spilling the floats,
   // since each load of weights then serves more tokens.
-  static constexpr int kPlaces = kLanes == 8 ? 10 : kTileSums / 2;
+  static constexpr int kPlaces = kLanes == 8 ? kTileSums : kTileSums / 2;
   static constexpr Tiles kFew = tiles_of<Tile, kFewVectors, kPlaces / kFewVectors>();
   static constexpr Tiles kMany = tiles_of<Tile, kMostVectors, kPlaces / kMostVectors>();
 };

@@ -21,7 +21,8 @@ namespace {
 
 constexpr int kFewTokens = 12;
 // A run's activations stay in the L2 cache, within these bounds. Shorter runs stage each weight more often.
-constexpr int kRunBytes = kLanes == 16 ? 640 << 10 : 288 << 10, kLeastRunTokens = 96, kMostRunTokens = 288;
+constexpr int kRunBytes = (kLanes == 16 ? 640 : kLanes == 8 ? 384 : 288) << 10;
+constexpr int kLeastRunTokens = kLanes == 8 ? 144 : 96, kMostRunTokens = 288;
 constexpr int kValuesPerTask = 8192;  // of activations to prepare
 
 // Up to kLanes rows of a matrix.
