@@ -32,7 +32,7 @@ DECODER_TARGETS = [
     pytest.param(
         90, "compensated", [name for name in FORMATS if name not in _FIRST_FORMATS], ["Qwen3.5"], id="more-90"
     ),
-    pytest.param(80, "compensated", ["BF16"], ["SmolLM2"], id="more-80"),
+    pytest.param(80, "compensated", list(FORMATS), ["SmolLM2", "Qwen3", "Qwen3.5", "DeepSeek"], id="more-80"),
     pytest.param(90, "fp16", ["Q4_0"], ["SmolLM2"], id="more-fp16"),
 ]
 on_sm_90 = pytest.mark.parametrize("capability", [pytest.param(90, id="sm_90")])
