@@ -59,6 +59,8 @@ def test_merged_spellings_are_named(caplog):
         (column("", ""), "has no labelled row; fill in 'label'"),
         (column("fee", "#N/A"), "line 3: '#N/A' in 'label' is not one label"),
         (column(*range(1001)), "over 1,000 different values"),
+        (column("billing", "shipping", "Billing."), "'Billing.' and 'billing' in 'label' differ only in punctuation"),
+        (column("yes", "no", "yes?"), r"'yes' and 'yes\?' in 'label' differ only in punctuation"),
         ([["text", "team", "city"], ["Hello", "a", "b"]], "give --label-column"),
     ],
 )

@@ -4,6 +4,7 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from adjudge.decisions.questions import Question, parse_question
@@ -53,6 +54,7 @@ def question_of(name: str, tables: Sequence[Inputs]) -> Question:
     path, labels = tables[0].table.path, [_usual(counts) for counts in spellings.values()]
     if not labels:
         raise FileError(f"{path} has no labelled row; fill in {quote(name)}")
+    _refuse_stray_punctuation(path, name, labels)
     truths = set(map(truth, labels))
     is_yes_or_no = None not in truths and not all(map(_NUMBER.fullmatch, labels))
     if len(truths if is_yes_or_no else labels) == 1:
@@ -86,6 +88,16 @@ def _count(name: str, inputs: Inputs, spellings: dict[str, Counter[str]]) -> Non
         if len(spellings) > MOST_LABELS:
             problem = f"{quote(name)} has over {MOST_LABELS:,} different values"
             raise FileError(f"{table.path}: {problem}; give the column of labels as --label-column")
+
+
+def _refuse_stray_punctuation(path: Path, name: str, labels: Sequence[str]) -> None:
+    """A slip of the hand would become an option of its own, and split its label's probability."""
+    by_words: dict[str, str] = {}
+    for label in sorted(labels):
+        words = loose(label).rstrip(" .,;!?")
+        if words and by_words.setdefault(words, label) != label:
+            problem = f"{quote(by_words[words])} and {quote(label)} in {quote(name)} differ only in punctuation"
+            raise FileError(f"{path}: {problem}; write them alike, or keep both with --questions")
 
 
 def _usual(spellings: Counter[str]) -> str:
