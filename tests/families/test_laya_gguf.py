@@ -55,6 +55,16 @@ def test_it_answers_as_its_folder_does_but_has_no_action(small, file, literal_te
     assert ours[0]["model"] == "Laya-F32" and not any("action" in each for each in ours[0]["answers"].values())
 
 
+def test_matrices_of_one_row_may_be_vectors_as_llama_quantize_writes_them(file, tmp_path):
+    squeezed = {
+        name: (np.squeeze(data, 0), kind)
+        for name, (data, kind) in stored_tensors(file).items()
+        if data.shape[:-1] == (1,)
+    }
+    assert squeezed
+    assert_same(results(rewritten(file, tmp_path / "m.gguf", tensors=squeezed)), results(file))
+
+
 def test_a_split_file_with_biases_one_head_layer_and_the_longer_budget(tmp_path):
     biases = dict.fromkeys(("norm_bias", "attention_bias", "mlp_bias"), True)
     folder = random_laya(tmp_path / "m", encoder=biases, agent={"head_layers": 1, "max_len": 1024, "head_max_len": 256})
@@ -149,7 +159,8 @@ def test_llama_quantizes_files_run_as_their_values_do(wide_file, tmp_path, prese
     widened = {name: (gguf.dequantize(*stored), None) for name, stored in tensors.items()}
     expected = results(rewritten(file, tmp_path / "wide.gguf", tensors=widened))
     assert_same(results(file), expected, 1e-4)
-    assert_same(results(file, precision="auto"), expected, 0.1)
+    # Rounded activations move this random model by 0.01 on average, or by 0.02 without VNNI.
+    assert abs(probabilities(results(file, precision="auto")) - probabilities(expected)).mean() < 0.03
 
 
 @pytest.fixture(scope="module")

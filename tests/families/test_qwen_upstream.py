@@ -127,7 +127,7 @@ def test_kev_is_its_publishers(tmp_path):
 @pytest.mark.verify
 def test_a_clef_in_the_layout_of_a_release_answers_as_its_publishers_code(tmp_path, monkeypatch):
     import torch
-    import transformers
+    import transformers.processing_utils  # which replaces the module that is patched below
     from clef_finetune.jsm import load_jsm
     from clef_finetune.tiny import build_tiny_release
 
@@ -169,6 +169,14 @@ def test_llama_cpps_files_answer_as_their_sources(tmp_path):
     for family, phrase in ("d3", b"decision engine"), ("clef", b"ALLOWED OPTIONS"):
         file = tmp_path / f"{family}.gguf"
         check_gguf(read_gguf(file))
+        with (
+            opened(file) as exact,
+            opened(llama_cpp.quantize(file, tmp_path / f"{family}-Q8_0.gguf", "Q8_0")) as rounded,
+        ):
+            for ours, theirs in zip(
+                *(model.decide(**TICKET).answers.values() for model in (rounded, exact)), strict=True
+            ):
+                np.testing.assert_allclose(shares_of(ours), shares_of(theirs), rtol=0, atol=0.1)
         (tmp_path / "other.gguf").write_bytes(file.read_bytes().replace(phrase, phrase.swapcase()))
         for check in opened, lambda path: check_gguf(read_gguf(path)):  # the second comes before a download
             with refused(CheckpointError, "its prompt is not"):

@@ -93,6 +93,8 @@ class Weights:
         tensor = self.tensors.get(name)
         if tensor is None:
             raise self._mismatch(f"it lacks the tensor {name}")
+        if len(shape) == 2 and (1, *tensor.shape) == shape:  # llama-quantize writes a matrix of one row as a vector
+            tensor = replace(tensor, data=tensor.data[None])
         if tensor.shape != shape:
             raise self._mismatch(f"{name} has shape {list(tensor.shape)}, not {list(shape)}")
         if tensor.format not in STORAGE:
