@@ -32,6 +32,24 @@ def write_to(run, monkeypatch):
     return write_to
 
 
+@pytest.mark.parametrize(
+    ("encoding", "text", "has_mark"),
+    [
+        ("ascii", "Late", False),
+        ("ascii", "I was charged twice", False),
+        ("ascii", "~{ +AGE- \x1b$B", False),  # which start the escapes of other encodings
+        ("utf-8", "Café", False),
+        ("utf-8-sig", "Late", True),
+        ("utf-16", "Late", True),
+        ("cp1252", "Café", True),
+    ],
+)
+def test_a_csv_gets_a_byte_order_mark_only_if_its_input_was_not_plain_utf_8(write_to, encoding, text, has_mark):
+    write("in.csv", f"id,text\n0201,{text}\n".encode(encoding))
+    write_to("batch", "out.csv")
+    assert Path("out.csv").read_text(encoding="utf-8").startswith("\ufeff" * has_mark + "id,text,")
+
+
 def no_space(*_):
     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 

@@ -15,8 +15,9 @@ _MARK = "adjudge.mark"  # an error handler that, unlike surrogateescape, takes a
 codecs.register_error(_MARK, lambda error: ("\udcff", error.end))
 
 _OTHER_FORMATS = {b"PK\x03\x04": "an .xlsx or zip", b"PAR1": "a .parquet", b"\xd0\xcf\x11\xe0": "an old Excel"}
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
 # One code page only. Among several, a short table's "£5" is read as the Polish "Ł5", and "Café" as Hebrew.
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be", "cp1252")
+_ENCODINGS = ("ascii", *_UNICODE, "cp1252")
 _BYTES_BEFORE, _BYTES_AFTER = 1024, 16
 _EXAMPLES = 3
 _NOT_ASCII = re.compile(r"\w{0,12}[^\x00-\x7f][^\r\n]{0,20}")
@@ -42,8 +43,8 @@ def choose_encoding(path: Path, stated: str | None) -> str:
     import chardet  # an extra, which a data frame does not need
 
     found = chardet.detect(_sample(path), include_encodings=_ENCODINGS, no_match_encoding="utf-8", compat_names=False)
-    encoding = found["encoding"] or "utf-8"
-    if not encoding.startswith("utf"):
+    encoding = "utf-8" if found["encoding"] in (None, "ascii") else str(found["encoding"])
+    if encoding not in _UNICODE:
         _announce(path, encoding)
     return encoding
 
