@@ -1,7 +1,7 @@
 """What a GPU machine without a network needs beside this checkout: `make gpu-kit`.
 
 `pack` fills .whl/ on a machine with a network. `unpack` installs from it into one folder, for PYTHONPATH. The GPU
-machine is Linux on x86-64, with torch, Triton, transformers, pytest and what they bring.
+machine is Linux on x86-64, with torch, Triton, transformers, pytest, pytest-xdist and what they bring.
 """
 
 import argparse
@@ -20,8 +20,9 @@ KIT = ROOT / ".whl"
 MOST_BYTES = 48 * 2**20  # with the checkout, it then travels in 64 MiB
 
 WHEELS = [
-    *("gguf", "llguidance>=1.9", "msgspec"),  # adjudge's own
-    *("backports.zstd", "httptools", "starlette", "uvicorn>=0.35,<0.59"),  # its server's
+    *("gguf", "llguidance>=1.9", "msgspec", "narwhals"),  # adjudge's own
+    *("backports.zstd", "httptools", "prometheus-client", "starlette", "uvicorn>=0.35,<0.59", "uvloop"),  # its server's
+    *("hypothesis", "sortedcontainers"),  # the tests'
     *("cffi", "pycparser", "rendercanvas", "wgpu"),  # Vulkan's
     *("laya==0.4.15", "annotated-types", "fastapi", "opentelemetry-api", "pydantic", "typing-inspection"),  # the peer
 ]
