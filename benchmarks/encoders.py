@@ -71,7 +71,8 @@ def open_engines(name: str, threads: int, calibration: list[Any]) -> dict[str, P
     }
     if encoder.task == "classify":
         peers = {label: _with_softmax(peer) for label, peer in peers.items()}
-    return {f"adjudge {mode}": open_ours(encoder, mode, threads) for mode in ("fp32", "int8")} | peers
+    modes = ["fp32", "bf16", "int8"] if chosen_isa() in BF16_ISAS else ["fp32", "int8"]
+    return {f"adjudge {mode}": open_ours(encoder, mode, threads) for mode in modes} | peers
 
 
 def _with_softmax(peer: Peer) -> Peer:
@@ -149,8 +150,6 @@ def main() -> None:
         compare_speed(name, engines, [row["text"] for row in test], options.rounds)
         if name == "embed" and options.accuracy:
             chosen = {label: engine for label, engine in engines.items() if "int8" in label or "adjudge" in label}
-            if chosen_isa() in BF16_ISAS:
-                chosen["adjudge bf16"] = open_ours(ENCODERS[name], "bf16", options.threads)
             compare_accuracy(chosen, test)
 
 
