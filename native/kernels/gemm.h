@@ -41,7 +41,7 @@ namespace ISA {
 // A panel costs as much as a full one, however few its rows.
 constexpr int kFewRows = kLanes == 16 ? 24 : 6;
 
-// With rows in the lanes.
+// With rows in the lanes: the op and its siblings.
 void panel_gemm(const Op& op, const Context& context);
 
 // With weights in the lanes. Threads that finish fetch the start of their share of `upcoming`.

@@ -24,14 +24,8 @@ void linear(const Op& op, const Context& context) {
   const bool in_bf16 = op.arithmetic >= Arithmetic::bf16;
   // A lone panel reads float32 weights in place, which repays a vector that is mostly empty.
   const int few_rows = op.weight.format == Format::f32 ? max(1, kLanes / 4) : kFewRows;
-  if (is_plain(op.weight.format) && !op.weight.scales && !in_bf16 && context.x.rows > few_rows) {
-    for (const Op* each = &op; each < next; ++each) {
-      Context own = context;
-      own.out = arena[each->out];
-      panel_gemm(*each, own);
-    }
-    return;
-  }
+  if (is_plain(op.weight.format) && !op.weight.scales && !in_bf16 && context.x.rows > few_rows)
+    return panel_gemm(op, context);
   while (next < end && next->code != OpCode::linear && next->code != OpCode::experts) ++next;
   Gemm own[kMostSiblings], upcoming[kMostSiblings];
   const bool foreseen = next < end && next->code == OpCode::linear;

@@ -128,8 +128,8 @@ struct RowFetch {
 };
 
 // sums [kRows][lanes] = float32 rows, read where they are stored, times a panel. Slices of the depth are summed apart,
-// as everywhere.
-template <int kRows, int kVectors>
+// as everywhere. With `kHalfEmpty`, the upper half of the panel's last vector is padding.
+template <int kRows, int kVectors, bool kHalfEmpty>
 [[gnu::noinline]] void multiply_in_place(const float* panel, const char* const* stored, int depth, int slice_depth,
                                          float* sums, RowFetch fetch) {
   constexpr int kPanelRows = kVectors * kLanes;
@@ -145,6 +145,8 @@ template <int kRows, int kVectors>
           // A lone AVX-512 product broadcasts its own operand, which `accumulate` would prevent.
           if constexpr (kLanes == 16 && kVectors == 1) {
             tile.sums[i][v] = fma(weight, lanes, tile.sums[i][v]);
+          } else if (kHalfEmpty && v == kVectors - 1) {
+            accumulate_lower(tile.sums[i][v], weight, lanes);
           } else {
             accumulate(tile.sums[i][v], weight, lanes);
           }
@@ -207,13 +209,15 @@ class PanelGemm {
     }
   }
 
-  void run() const {
+  // The panels' place in the scratch buffer depends only on x and the threads, so they serve the op's siblings too.
+  void pack() const {
     const Matrix& x = context_.x;
-    if (x.layout == Layout::rows) {
-      panels_.for_each_vector(context_.pool, [&](int row, float* target, int lanes, int) {
-        pack_vector(x.row(row), x.stride, x.rows - row, depth_, target, lanes);
-      });
-    }
+    panels_.for_each_vector(context_.pool, [&](int row, float* target, int lanes, int) {
+      pack_vector(x.row(row), x.stride, x.rows - row, depth_, target, lanes);
+    });
+  }
+
+  void run() const {
     context_.pool.for_each(tasks_, [&](int task, int thread) {
       if constexpr (Element::kBytes == sizeof(float)) {
         if (context_.x.rows <= kMostInPlaceRows) return run_in_place(task, workspaces_[thread]);
@@ -311,9 +315,12 @@ class PanelGemm {
           const Panel panel = panels_[slice.panel + p];
           const RowFetch fetch{upcoming + stream_bytes * (panel.token - first.token) / lanes, stream_bytes,
                                divide_up(kCacheLine * panel.lanes(), lanes)};
+          const bool half_empty = panel.token + panel.lanes() - context_.x.rows >= kLanes / 2;
           with_count<decltype(widest)::value>(panel.vectors, [&](auto vectors) {
-            multiply_in_place<kRows, vectors>(panel.packed, rows + row, depth_, slice_depth_,
-                                              workspace.sums[p] + row * panel.lanes(), fetch);
+            constexpr bool kCanHalve = kLanes == 16 && vectors > 1;
+            const auto kernel =
+                half_empty ? multiply_in_place<kRows, vectors, kCanHalve> : multiply_in_place<kRows, vectors, false>;
+            kernel(panel.packed, rows + row, depth_, slice_depth_, workspace.sums[p] + row * panel.lanes(), fetch);
           });
         }
       }
@@ -389,7 +396,15 @@ class PanelGemm {
 }  // namespace
 
 void panel_gemm(const Op& op, const Context& context) {
-  with_element(op.weight.format, [&]<class Element>(Element) { PanelGemm<Element>(op, context).run(); });
+  with_element(op.weight.format, [&]<class Element>(Element) {
+    for (const Op* each = &op; each < &op + op.siblings; ++each) {
+      Context own = context;
+      own.out = context.arena[each->out];
+      const PanelGemm<Element> gemm(*each, own);
+      if (each == &op && context.x.layout == Layout::rows) gemm.pack();
+      gemm.run();
+    }
+  });
 }
 
 }  // namespace adjudge::ISA

@@ -109,6 +109,16 @@ INLINE void accumulate(Vec& sum, Vec a, Vec b) {
 #endif
 }
 
+// The same for the lower half of the lanes. The upper half is either summed too, or becomes zero.
+// Zen 4 takes a 512-bit product in two passes, so this one costs it half.
+INLINE void accumulate_lower(Vec& sum, Vec a, Vec b) {
+#if defined(ISA_AVX512) && !defined(EMULATE_AVX512)
+  asm volatile("vfmadd231ps %t2, %t1, %t0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  accumulate(sum, a, b);
+#endif
+}
+
 INLINE Bits extend(Shorts values) {
 #if defined(ISA_AVX512) && !defined(EMULATE_AVX512)
   return Bits(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(values)));  // GCC 12 warns about the unmasked forms
