@@ -43,6 +43,15 @@ INLINE Bits load_chunks(const char* row, ptrdiff_t four_strides) {
 #endif
 }
 
+#if defined(ISA_AVX512)
+// Two chunks of a row, then two of another.
+INLINE Bits two_rows(const char* row, ptrdiff_t distance) {
+  const __m256i first = __m256i(load<Shorts>(row)), second = __m256i(load<Shorts>(row + distance));
+  const __m512i lower = _mm512_castsi256_si512(first);
+  return Bits(_mm512_maskz_inserti64x4(0xff, lower, second, 1));
+}
+#endif
+
 // chunks[c][j] gets chunk c of rows j, j + 4 and so on. It is done with a few rows' cache lines before it touches the
 // next, because rows whose stride is a power of two compete for one set of the L1 cache.
 template <int kChunks>
@@ -50,7 +59,16 @@ INLINE void load_all_chunks(Rows rows, Bits (&chunks)[kChunks][4]) {
   const char* row = rows.first;
   UNROLL for (int j = 0; j < 4; ++j, row += rows.stride) {
     asm volatile("" : "+r"(row));  // or GCC keeps a pointer to every row, on the stack
-    UNROLL for (int c = 0; c < kChunks; ++c) chunks[c][j] = load_chunks(row + c * kChunkBytes, 4 * rows.stride);
+    int c = 0;
+#if defined(ISA_AVX512)
+    UNROLL for (; c + 2 <= kChunks; c += 2) {  // which takes half the loads
+      const Bits low = two_rows(row + c * kChunkBytes, 4 * rows.stride);
+      const Bits high = two_rows(row + c * kChunkBytes + 8 * rows.stride, 4 * rows.stride);
+      chunks[c][j] = shuffle(low, high, [](int lane) { return lane / 4 * 8 + lane % 4; });
+      chunks[c + 1][j] = shuffle(low, high, [](int lane) { return lane / 4 * 8 + lane % 4 + 4; });
+    }
+#endif
+    UNROLL for (; c < kChunks; ++c) chunks[c][j] = load_chunks(row + c * kChunkBytes, 4 * rows.stride);
   }
 }
 
@@ -88,13 +106,14 @@ struct Halves {
   using Longs = uint64_t __attribute__((vector_size(sizeof(Bits))));
 
 #if defined(ISA_AVX512)
-  // Two chunks are read at a time, from rows j and j + 8, which takes half the loads of `load_all_chunks`.
+  // Two chunks are read at a time, from rows j and j + 8.
   INLINE void transpose(Rows rows) {
     Wide pairs[kCount / 16][8];
     const char* row = rows.first;
     UNROLL for (int j = 0; j < 8; ++j, row += rows.stride) {
       asm volatile("" : "+r"(row));
-      UNROLL for (int c = 0; c < kCount / 16; ++c) pairs[c][j] = two_rows(row + 2 * c * kChunkBytes, 8 * rows.stride);
+      UNROLL for (int c = 0; c < kCount / 16; ++c) pairs[c][j] =
+          Wide(two_rows(row + 2 * c * kChunkBytes, 8 * rows.stride));
     }
     UNROLL for (int c = 0; c < kCount / 16; ++c) {
       interleave_pairs<8, 1, 1>(pairs[c]);
@@ -107,12 +126,6 @@ struct Halves {
             Bits(shuffle(low, high, [](int lane) { return lane % 2 * 8 + (lane & 2) * 2 + lane / 4 + 2; }));
       }
     }
-  }
-
-  INLINE static Wide two_rows(const char* row, ptrdiff_t distance) {
-    const __m256i first = __m256i(load<Shorts>(row)), second = __m256i(load<Shorts>(row + distance));
-    const __m512i lower = _mm512_castsi256_si512(first);
-    return Wide(_mm512_maskz_inserti64x4(0xff, lower, second, 1));
   }
 #else
   INLINE void transpose(Rows rows) {
