@@ -62,6 +62,18 @@ def test_float32_weights_give_the_same_bits_in_place_and_staged(isa, threads):
         assert executor.run(pack(plan, rows[:count]))[0].tobytes() == staged[:count].tobytes()
 
 
+@pytest.mark.parametrize("format", ["F32", "F16"])
+@pytest.mark.parametrize("length", [20, 700])
+def test_products_that_share_a_packed_input_agree_with_the_reference(isa, format, length):
+    case = op_cases.Case("siblings")
+    x = case.input(72)
+    plan = case.trace.plan(*(case.linear(x, width, format) for width in (5, 300, 48)))
+    batch = pack(plan, case.rows([length]))
+    outputs = CpuExecutor(plan, 3, isa).run(batch)
+    for output, expected in zip(outputs, ReferenceExecutor(plan).run(batch), strict=True):
+        np.testing.assert_allclose(output, expected, rtol=1e-5, atol=2e-5)
+
+
 def test_every_float16_is_widened_exactly(isa):
     table = np.arange(2**16, dtype=np.uint16).view(np.float16).reshape(1, -1)
     plan = (trace := Trace()).plan(trace.embed(Tensor("all", "F16", table), "ids"))
