@@ -78,7 +78,9 @@ class FloatHead {
         if (first < end) absorb(panels[p], first, end - first);
       }
     }
-    for (int p = 0; p < count; ++p) close(panels[p]);
+    for (int p = 0; p < count; ++p) {
+      write_panel(task_, panels[p].mixed, panels[p].total, panels[p].row, panels[p].rows, features_);
+    }
   }
 
   void open(Queries& panel, int row, int rows, float* memory) const {
@@ -129,14 +131,6 @@ class FloatHead {
     });
   }
 
-  void close(const Queries& panel) const {
-    for (int v = 0; v * kLanes < panel.rows; ++v) {
-      const Vec inverse = 1.0f / panel.total[v];
-      for (int k = 0; k < size_; ++k) features_[k] = load(panel.mixed + k * kPanelRows + v * kLanes) * inverse;
-      task_.write_lanes(features_, panel.row + v * kLanes, min(kLanes, panel.rows - v * kLanes));
-    }
-  }
-
   const AttentionTask& task_;
   const int size_, stride_;
   const KeyRange range_;
@@ -147,9 +141,14 @@ class FloatHead {
   const RelativeScores relative_;
 };
 
-AttentionKernel kernel_for([[maybe_unused]] const Op& op) {
+// The choice depends on the sequence alone, and never on its batch.
+AttentionKernel kernel_for([[maybe_unused]] const Op& op, [[maybe_unused]] const Context& context,
+                           [[maybe_unused]] int tokens) {
   if constexpr (kHasTiles) {
+    constexpr int kLeastIntegerTokens = 256;  // below this, attention is too small a part to repay any rounding
     if (op.arithmetic == Arithmetic::bf16) return kTileAttention;
+    if (op.arithmetic == Arithmetic::integer && context.extension != Extension::none && tokens >= kLeastIntegerTokens)
+      return kIntegerAttention;
   }
   return {FloatHead::floats, FloatHead::run};
 }
@@ -174,10 +173,13 @@ void attend(const Op& op, const Rotation& rotation, const Context& context) {
   constexpr int kThreadTasks = 4;
   const int32_t *const rows = context.batch.offsets[op.x.kind], *const tokens = context.batch.offsets[token_rows];
   const int sequences = context.batch.sequences, heads = context.out.width / op.head_size;
-  const AttentionKernel kernel = kernel_for(op);
-  int longest = 0;
-  for (int s = 0; s < sequences; ++s) longest = max(longest, tokens[s + 1] - tokens[s]);
-  const size_t own_floats = kernel.floats(op, longest), thread_floats = own_floats + AttentionTask::scratch_floats(op);
+  size_t own_floats = 0;
+  for (int s = 0; s < sequences; ++s) {
+    const int length = tokens[s + 1] - tokens[s];
+    const size_t floats = kernel_for(op, context, length).floats(op, length);
+    if (floats > own_floats) own_floats = floats;
+  }
+  const size_t thread_floats = own_floats + AttentionTask::scratch_floats(op);
   float* const memory = context.scratch.reserve(context.pool.size() * thread_floats + sequences + 1);
 
   // Each task copies its keys and values, so tasks are as long as they can be while every thread has a few. Under a
@@ -196,6 +198,7 @@ void attend(const Op& op, const Rotation& rotation, const Context& context) {
     while (tasks_before[s + 1] <= index) ++s;
     const int row = rows[s] + (index - tasks_before[s]) * task_rows, column = task / head_tasks * op.head_size;
     float* const own = memory + thread * thread_floats;
+    const AttentionKernel kernel = kernel_for(op, context, tokens[s + 1] - tokens[s]);
     kernel.run({op, context, rotation, column, tokens[s], tokens[s + 1], row, min(row + task_rows, rows[s + 1]),
                 own + own_floats},
                own);

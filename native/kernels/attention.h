@@ -112,6 +112,7 @@ struct AttentionKernel {
   void (*run)(const AttentionTask& task, float* memory);
 };
 
-extern const AttentionKernel kTileAttention;  // in bf16, on AMX
+extern const AttentionKernel kTileAttention;     // in bf16, on AMX
+extern const AttentionKernel kIntegerAttention;  // in 16 bits, on AVX-512 VNNI
 
 }  // namespace adjudge::ISA

@@ -1,4 +1,4 @@
-// The products of float32 attention, whose left side is a panel with a query in each lane.
+// The products of attention on vectors, whose left side is a panel with a query in each lane.
 #pragma once
 
 #include "kernels/attention.h"
@@ -23,6 +23,16 @@ inline void multiply_panel(const float* panel, const float* rows, ptrdiff_t stri
     for (int k = 0; k < size; ++k) tile.multiply_add(panel + k * kPanelRows, rows + j * stride + k, stride);
     tile.merge_into(products + j * kPanelRows, [](float*, Vec sum, int) { return sum; });
   });
+}
+
+// Writes `mixed` [head_size][kPanelRows] over each query's total. `features` is room for kLanes rows of a head.
+inline void write_panel(const AttentionTask& task, const float* mixed, const Vec (&total)[2], int row, int rows,
+                        Vec* features) {
+  for (int v = 0; v * kLanes < rows; ++v) {
+    const Vec inverse = 1.0f / total[v];
+    for (int k = 0; k < task.op.head_size; ++k) features[k] = load(mixed + k * kPanelRows + v * kLanes) * inverse;
+    task.write_lanes(features, row + v * kLanes, min(kLanes, rows - v * kLanes));
+  }
 }
 
 }  // namespace adjudge::ISA

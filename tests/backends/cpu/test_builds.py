@@ -14,6 +14,7 @@ import pytest
 from tests.support.native import INTEGER_TESTS, ROOT, SUITE, build, cross_build, on_x86, run_suite_through, run_tests
 
 pytestmark = pytest.mark.full
+LONG_ATTENTION = "tests/backends/cpu/test_long_attention.py"
 
 
 def runtime_library(name):
@@ -29,6 +30,7 @@ def test_kernels_under_asan_and_ubsan(tmp_path, level, sample):
         f"--sample={sample}",
         "tests/backends/cpu/test_ops.py",
         "tests/backends/cpu/test_bf16.py",
+        LONG_ATTENTION,
         "tests/checkpoint/test_weights.py",
         "tests/test_parity.py::test_answers_have_the_same_bits_alone_in_any_batch_and_on_any_thread_count",
         ADJUDGE_KERNELS=build(tmp_path, *options),
@@ -56,7 +58,7 @@ def emulated(tmp_path_factory):
 @on_x86
 def test_avx512_and_amx_kernels_emulated(emulated):
     wanted = f"(test_ops and avx512 and not avx512bf16) or (amx and {INTEGER_TESTS}) or extensions or test_bf16"
-    run_tests(*SUITE, "-k", wanted, ADJUDGE_KERNELS=emulated)
+    run_tests(*SUITE, LONG_ATTENTION, "-k", f"{wanted} or test_long_attention", ADJUDGE_KERNELS=emulated)
 
 
 @on_x86

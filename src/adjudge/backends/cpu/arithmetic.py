@@ -27,7 +27,7 @@ def packs_weights(plan: Plan, isa: str) -> bool:
 
 def _arithmetic(op: ops.Op, precision: str, on_tiles: bool) -> str:
     if isinstance(op, ops.Attention):
-        return "bf16" if on_tiles and precision in ("bf16", "int8") and op.buckets is None else "fp32"
+        return _attention_arithmetic(op, precision, on_tiles)
     formats = {weight.format for weight in ops.multiplied_weights(op)}
     plain = formats <= set(PLAIN_FORMATS)
     if precision == "int8":
@@ -41,3 +41,12 @@ def _arithmetic(op: ops.Op, precision: str, on_tiles: bool) -> str:
     if precision == "bf16" and on_tiles and op.out.rows is RowKind.SELECTED:
         return "compensated"
     return precision
+
+
+def _attention_arithmetic(op: ops.Attention, precision: str, on_tiles: bool) -> str:
+    """Here `int8` allows integers of 16 bits, which the kernels use for a long sequence where there is VNNI."""
+    if precision not in ("bf16", "int8") or op.buckets is not None:
+        return "fp32"
+    if on_tiles:
+        return "bf16"
+    return "int8" if op.window is None and not op.causal else "fp32"
