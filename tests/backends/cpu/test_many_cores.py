@@ -73,3 +73,10 @@ def test_a_placed_replica_keeps_its_threads_there_and_lets_its_caller_go():
     executor.run(pack(plan, sequences))
     assert [os.sched_getaffinity(thread) for thread in threads() - before] == [{max(allowed)}] * 2
     assert os.sched_getaffinity(0) == allowed
+
+
+def test_a_system_without_affinity_places_no_replica(tmp_path, monkeypatch):
+    for node in range(2):
+        (tmp_path / f"sys/devices/system/node/node{node}/cpu{node}").mkdir(parents=True)
+    monkeypatch.delattr("os.sched_getaffinity", raising=False)
+    assert place_replicas([1, 1], tmp_path) == [None, None]

@@ -38,6 +38,8 @@ def running_on(cpus: Cpus | None) -> Iterator[None]:
 
 def _nodes(root: Path) -> list[Cpus]:
     """Returns the processors of each node that the process may use. Only Linux lists any."""
+    if not hasattr(os, "sched_getaffinity"):  # under Wine, Linux's folders are in sight all the same
+        return []
     nodes = []
     for folder in sorted(root.glob("sys/devices/system/node/node[0-9]*")):
         cpus = frozenset(int(path.name.removeprefix("cpu")) for path in folder.glob("cpu[0-9]*"))
